@@ -10,7 +10,7 @@ mod tests;
 
 pub use check::check;
 pub use schema::{Described, Schema, SchemaOf, Undescribed};
-pub use suggest::did_you_mean;
+pub use suggest::{did_you_mean, is_slip_for};
 
 use crate::error::{Error, Result};
 use matcher::{NamePattern, Pattern, Progress, START, Segment};

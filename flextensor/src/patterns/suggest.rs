@@ -36,6 +36,11 @@ pub fn did_you_mean<'a>(wanted: &'a str, words: impl IntoIterator<Item = &'a str
     nearest.best().map_or_else(String::new, |word| format!("; did you mean `{}`?", String::from_utf8_lossy(word)))
 }
 
+/// Whether `word` is `known`, or a slip of the fingers away from it.
+pub fn is_slip_for(word: &str, known: &str) -> bool {
+    known.len() < LONGEST && edits(word.as_bytes(), known.as_bytes()) <= 2
+}
+
 /// Levenshtein distance, blind to case.
 const fn edits(a: &[u8], b: &[u8]) -> usize {
     let mut row = [0; LONGEST];

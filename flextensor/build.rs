@@ -1,0 +1,31 @@
+//! Compiles the libtorch glue against the libtorch that `torch-sys` found.
+
+use std::env;
+use std::path::PathBuf;
+
+fn main() {
+    println!("cargo::rerun-if-changed=src/torch/glue.cpp");
+    println!("cargo::rustc-check-cfg=cfg(libtorch_cuda)");
+    if env::var_os("DOCS_RS").is_some() {
+        return;
+    }
+    let Some(lib) = env::var_os("DEP_TCH_LIBTORCH_LIB").map(PathBuf::from) else {
+        println!("cargo::error=torch-sys found no libtorch: set LIBTORCH to one, or build under scripts/with-torch");
+        return;
+    };
+    println!("cargo::rerun-if-env-changed=LIBTORCH_INCLUDE");
+    let root = env::var_os("LIBTORCH_INCLUDE").map_or_else(|| lib.join(".."), PathBuf::from);
+    cc::Build::new()
+        .cpp(true)
+        .std("c++20")
+        // The hook runs for every operator, so it is optimised in debug builds too.
+        .opt_level(2)
+        .debug(false)
+        .flag("-isystem")
+        .flag(root.join("include"))
+        .file("src/torch/glue.cpp")
+        .compile("flextensor_glue");
+    if lib.join("libtorch_cuda.so").exists() {
+        println!("cargo::rustc-cfg=libtorch_cuda");
+    }
+}

@@ -1,0 +1,210 @@
+//! Options, from code, the environment and a file.
+
+mod budget;
+mod external;
+
+pub(crate) use budget::device_name;
+pub use budget::{Budget, parse_device};
+
+use crate::error::Result;
+use crate::patterns::Selection;
+use crate::planner::Placement;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use tch::Device;
+
+/// Places weights by the user's own rule. The planner places the rest, and keeps the budget.
+///
+/// ```
+/// use flextensor::{Config, Placement, WeightInfo};
+///
+/// let config = Config::new().strategy(|weight: &WeightInfo| (weight.bytes < 1 << 20).then_some(Placement::Resident));
+/// ```
+pub trait Strategy: Send + Sync {
+    /// Where this weight must live, or `None` to leave it to the planner. It is asked once for each weight that
+    /// patterns and attributes leave free.
+    fn place(&self, weight: &WeightInfo<'_>) -> Option<Placement>;
+}
+
+impl<F: Fn(&WeightInfo<'_>) -> Option<Placement> + Send + Sync> Strategy for F {
+    fn place(&self, weight: &WeightInfo<'_>) -> Option<Placement> {
+        self(weight)
+    }
+}
+
+/// What a [`Strategy`] is told of a weight.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct WeightInfo<'a> {
+    /// Its path in the model.
+    pub name: &'a str,
+    /// The size of its storage.
+    pub bytes: u64,
+    /// Its position among the model's weights, in the declared order.
+    pub index: usize,
+    /// How many weights the model has.
+    pub count: usize,
+}
+
+/// How far a load has come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Bytes moved so far.
+    pub done_bytes: u64,
+    /// Bytes to move.
+    pub total_bytes: u64,
+}
+
+/// Declares the options that code, variables and files can all set.
+macro_rules! options {
+    ($($name:ident: $type:ty,)*) => {
+        /// Options that have been set.
+        #[derive(Debug, Clone, Default, PartialEq)]
+        pub(crate) struct Options {
+            $(pub $name: Option<$type>,)*
+        }
+
+        impl Options {
+            fn over(self, weaker: Self) -> Self {
+                Self { $($name: self.$name.or(weaker.$name),)* }
+            }
+        }
+    };
+}
+
+options! {
+    enabled: bool,
+    device: Device,
+    budget: Budget,
+    host_budget: Budget,
+    max_slowdown: f64,
+    pinned_memory: bool,
+    include: Vec<String>,
+    exclude: Vec<String>,
+    discovery_iters: u32,
+    profiling_iters: u32,
+    profile_storage_dir: PathBuf,
+    profile_read_only: bool,
+    packing: bool,
+    cache_dir: PathBuf,
+    spill_dir: PathBuf,
+    direct_io: bool,
+    max_read_rate: u64,
+}
+
+/// The options of a [`Runtime`](crate::Runtime).
+///
+/// What is not set here comes from `FT_*` variables, then from the file that `FT_CONFIG_FILE` names, then from the
+/// defaults.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Config {
+    pub(crate) options: Options,
+    file: Option<PathBuf>,
+    pub(crate) strategy: Option<Arc<dyn Strategy>>,
+    pub(crate) on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config").field("options", &self.options).field("file", &self.file).finish_non_exhaustive()
+    }
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident: $type:ty $(as $convert:ident)?,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $name: $type) -> Self {
+            self.options.$name = Some($name $(.$convert())?);
+            self
+        }
+    )*};
+}
+
+impl Config {
+    /// No option set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// With `false`, models are loaded whole as ordinary tensors. The default is `true`.
+        enabled: bool,
+        /// The CPU or a CUDA device. The default is the first GPU if there is one.
+        device: Device,
+        /// The most that resident weights, the ring and scratch may take together. The default is [`Budget::Auto`].
+        budget: Budget,
+        /// The most host memory for feeding a GPU. Weights beyond it stream from disk. A fraction is of the host's
+        /// memory; the default is most of what is free.
+        host_budget: Budget,
+        /// Aims at the least memory within this slowdown, such as `0.01`, and not at the fastest run. The budget is
+        /// still the limit.
+        max_slowdown: f64,
+        /// Whether host memory that feeds a GPU is page-locked. The default is `true`.
+        pinned_memory: bool,
+        /// Passes that are timed while the order of use is learnt. The default is 1.
+        discovery_iters: u32,
+        /// Passes that are timed after those, and again when the workload changes. The default is 10.
+        profiling_iters: u32,
+        /// A folder in which profiles are kept from run to run. By default none is kept.
+        profile_storage_dir: impl Into<PathBuf> as into,
+        /// With `true`, profiles are read but never written.
+        profile_read_only: bool,
+        /// Whether weights may be packed, losslessly, where that is faster. The default is `true`.
+        packing: bool,
+        /// A folder in which packed weights are kept, so that they can be streamed from disk. By default nothing is
+        /// written.
+        cache_dir: impl Into<PathBuf> as into,
+        /// Where the spill file is made. The default is the first temporary folder that is on a disk.
+        spill_dir: impl Into<PathBuf> as into,
+        /// With `false`, files are read through the page cache, and the CPU drops the pages afterwards. The default is
+        /// to use direct I/O where the file system has it.
+        direct_io: bool,
+        /// Holds reads from disk to this many bytes a second, to share a disk or to simulate a slower one.
+        max_read_rate: u64,
+    }
+
+    /// Streams only weights that match one of these patterns. The others stay resident, and count in the budget.
+    pub fn include(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.include.get_or_insert_default().extend(patterns.into_iter().map(Into::into));
+        self
+    }
+
+    /// Keeps weights that match one of these patterns resident. They count in the budget.
+    pub fn exclude(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.exclude.get_or_insert_default().extend(patterns.into_iter().map(Into::into));
+        self
+    }
+
+    /// Reads this TOML, JSON, YAML or INI file instead of the one that `FT_CONFIG_FILE` names.
+    pub fn file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.file = Some(path.into());
+        self
+    }
+
+    /// Places weights by a rule of your own.
+    pub fn strategy(mut self, strategy: impl Strategy + 'static) -> Self {
+        self.strategy = Some(Arc::new(strategy));
+        self
+    }
+
+    /// Is told how a load proceeds. With it, `load` brings in the resident weights before it returns, and not during
+    /// the first pass. It must not use the runtime or its tensors.
+    pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        self.on_progress = Some(Arc::new(callback));
+        self
+    }
+
+    pub(crate) fn selection(&self) -> Result<Selection<'_>> {
+        Selection::parse(self.options.include.as_deref().unwrap_or_default(), self.options.exclude.as_deref().unwrap_or_default())
+    }
+
+    /// Fills in what variables and the file say.
+    pub(crate) fn resolved(mut self) -> Result<Self> {
+        let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        self.options = self.options.over(external::options(variables, self.file.take())?);
+        Ok(self)
+    }
+}

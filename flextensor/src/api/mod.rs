@@ -1,0 +1,6 @@
+//! The public API.
+
+pub mod annotate;
+pub mod config;
+pub mod model;
+pub mod runtime;

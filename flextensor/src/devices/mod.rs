@@ -1,0 +1,175 @@
+//! The devices, behind one trait. They move bytes when told to, and know nothing of plans or tensors.
+
+mod cpu;
+pub mod cuda;
+mod host;
+
+pub use cpu::Cpu;
+pub use cuda::Cuda;
+pub use host::host_memory;
+
+use crate::codec::Shape;
+use crate::error::Result;
+use crate::planner::{Link, Size, Unpacking};
+use crate::sources::{Cargo, Home, Span};
+use crate::torch::Rows;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// What the planner assumes until it has measurements.
+#[derive(Debug, Clone)]
+pub struct Traits {
+    /// The kind of device, such as `NVIDIA H100`. Profiles are kept by it.
+    pub model: String,
+    /// What weights are streamed from, for reports.
+    pub source: &'static str,
+    pub link: Link,
+    /// Bytes of weights that compute gets through in a second.
+    pub compute_rate: f64,
+    pub unpacking: Unpacking,
+    pub interference: f64,
+}
+
+/// A device's memory, in bytes.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Capacity {
+    pub total: u64,
+    /// What this process could still get, counting other processes and its cgroup.
+    pub free: u64,
+    /// What this process uses.
+    pub used: u64,
+    /// The most that it has used.
+    pub peak: u64,
+}
+
+/// Memory that operators can read. Dropping it waits for whatever the device still does with it.
+pub trait Buffer: Send {
+    fn span(&self) -> Span;
+}
+
+/// One request to fill memory on the device.
+pub struct Fetch<'a> {
+    pub cargo: &'a Arc<Cargo>,
+    /// At least as long as the cargo. The fetch may use all of it.
+    pub into: Span,
+    /// An operator is waiting.
+    pub urgent: bool,
+    /// The cargo will be fetched again, so a faster way to it pays.
+    pub recurs: bool,
+}
+
+/// A fetch under way.
+pub trait Transfer: Send + Sync {
+    /// Where the bytes will be.
+    fn address(&self) -> usize;
+    /// Makes this thread's later operators see the bytes. It blocks the thread only if it must.
+    fn wait(&self) -> Result<()>;
+    /// Whether the bytes are there for every thread.
+    fn has_arrived(&self) -> bool;
+    /// After this, the transfer cannot disturb a later fetch into the same memory.
+    fn abandon(&self);
+    /// When it began and ended, if that was recorded. Only after `wait`.
+    fn times(&self) -> Option<[Stamp; 2]>;
+}
+
+/// A point in a stream of operators that the host does not wait for.
+pub type Fence = Option<cuda::Mark>;
+
+/// A moment on the device's clock.
+#[derive(Clone)]
+pub enum Stamp {
+    Host(Instant),
+    Stream(Arc<cuda::Event>),
+}
+
+impl Stamp {
+    /// Negative if `earlier` is the later one; `None` while the device has not reached both.
+    pub fn seconds_since(&self, earlier: &Self) -> Option<f64> {
+        match (self, earlier) {
+            (Self::Host(now), Self::Host(earlier)) => {
+                Some((*now - *earlier).as_secs_f64() - (*earlier - *now).as_secs_f64())
+            }
+            (Self::Stream(now), Self::Stream(earlier)) => now.seconds_since(earlier),
+            _ => Some(0.0),
+        }
+    }
+}
+
+pub trait Device: Send + Sync {
+    fn traits(&self) -> &Traits;
+    fn capacity(&self) -> Result<Capacity>;
+    /// What `len` bytes cost. Slots keep each other aligned.
+    fn size(&self, len: usize) -> Size;
+    fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>>;
+
+    /// Takes over memory on this device that libtorch allocated.
+    fn adopt(&self, buffer: Box<dyn Buffer>) -> Box<dyn Buffer> {
+        buffer
+    }
+
+    /// # Safety
+    ///
+    /// `fetch.into` is this device's memory. Nothing else uses it until the transfer has been waited for or abandoned,
+    /// and its last readers have been passed to `reuse_after`.
+    unsafe fn fetch(&self, fetch: Fetch) -> Result<Arc<dyn Transfer>>;
+
+    /// Copies memory one tier down.
+    ///
+    /// # Safety
+    ///
+    /// `from` is this device's memory, and no operator on the host is writing it.
+    unsafe fn store(&self, from: Span) -> Result<Home>;
+
+    /// Makes the rows of a table readable by an operator, without room on the device. `None` if it cannot.
+    fn lend(&self, table: &Arc<Cargo>, rows: Rows) -> Result<Option<Box<dyn Buffer>>>;
+
+    /// Whether packed weights can be unpacked here, or why not.
+    fn check_unpacking(&self) -> Result<()>;
+
+    /// Whether this many bytes, once packed, can be streamed again and again without a cache.
+    fn can_mirror(&self, _bytes: u64) -> bool {
+        false
+    }
+
+    /// Unpacks in the order of this thread's operators.
+    ///
+    /// # Safety
+    ///
+    /// `packed` holds the bytes of `shape`, and `into` is a slot for the raw bytes that nothing else uses.
+    unsafe fn unpack(&self, shape: &Shape, packed: usize, into: Span) -> Result<()>;
+
+    /// A fence after this thread's operators so far, and after `previous`.
+    fn fence(&self, _previous: Fence) -> Result<Fence> {
+        Ok(None)
+    }
+
+    /// Holds back later fetches until the fence is reached.
+    fn reuse_after(&self, _fence: &Fence) -> Result<()> {
+        Ok(())
+    }
+
+    /// Holds back this thread's later operators until the fence is reached.
+    fn compute_after(&self, _fence: &Fence) -> Result<()> {
+        Ok(())
+    }
+
+    fn stamp(&self) -> Stamp {
+        Stamp::Host(Instant::now())
+    }
+
+    /// Bytes that recurring fetches have moved since the last call, and the seconds for which they kept the link busy.
+    fn take_link_time(&self) -> (u64, f64);
+
+    /// The host memory that the device holds for streaming.
+    fn host_bytes(&self) -> u64 {
+        0
+    }
+
+    /// Fallbacks that users should know of.
+    fn notes(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Gives freed memory back to the system.
+    fn trim(&self) {}
+}

@@ -1,0 +1,105 @@
+//! The budget in force: a fixed one, or one that follows what is free on the device.
+
+use crate::devices::Capacity;
+use std::time::{Duration, Instant};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// An automatic budget leaves a tenth of the device, within these bounds, to memory that nobody has asked for yet.
+const MARGIN: (u64, u64) = (128 << 20, 4 << 30);
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Limit {
+    #[default]
+    Auto,
+    Bytes(u64),
+    /// A share of all the weights that the engine has.
+    Share(f64),
+}
+
+#[derive(Clone)]
+pub struct Allowance {
+    pub limit: Limit,
+    pub bytes: u64,
+    /// The most memory that the process has been seen to use on the device besides weights.
+    pub working_bytes: u64,
+    /// The device's peak when the runtime was made, which says nothing about this model.
+    peak_before: u64,
+    polled: Instant,
+}
+
+impl Allowance {
+    pub fn new(limit: Limit, capacity: Capacity) -> Self {
+        let mut allowance =
+            Self { limit, bytes: 0, working_bytes: 0, peak_before: capacity.peak, polled: Instant::now() };
+        allowance.work_out(capacity, 0, 0);
+        allowance
+    }
+
+    /// Turns the limit into bytes.
+    pub fn work_out(&mut self, capacity: Capacity, held: u64, weights: u64) {
+        self.bytes = match self.limit {
+            Limit::Auto => self.available(capacity, held),
+            Limit::Bytes(bytes) => bytes,
+            Limit::Share(share) => (weights as f64 * share) as u64,
+        };
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.limit == Limit::Auto && self.polled.elapsed() >= POLL_INTERVAL
+    }
+
+    pub fn measure(&mut self, capacity: Capacity, held: u64, peak_held: u64) {
+        self.polled = Instant::now();
+        let peak = if capacity.peak > self.peak_before { capacity.peak.saturating_sub(peak_held) } else { 0 };
+        self.working_bytes = self.working_bytes.max(peak).max(capacity.used.saturating_sub(held));
+    }
+
+    /// Weights that were loaded in memory have counted as working memory until now.
+    pub fn forget_working_memory(&mut self, capacity: Capacity) {
+        (self.working_bytes, self.peak_before) = (0, capacity.peak);
+    }
+
+    fn margin(capacity: Capacity) -> u64 {
+        (capacity.total / 10).clamp(MARGIN.0, MARGIN.1)
+    }
+
+    fn available(&self, capacity: Capacity, held: u64) -> u64 {
+        let may_return = self.working_bytes.saturating_sub(capacity.used.saturating_sub(held));
+        (capacity.free + held).saturating_sub(Self::margin(capacity) + may_return)
+    }
+
+    /// Follows what is free. Says whether that has changed by enough to plan again, for a plan that takes `planned`.
+    pub fn follow(&mut self, capacity: Capacity, held: u64, planned: u64) -> bool {
+        let (available, step) = (self.available(capacity, held), Self::margin(capacity) / 4);
+        let has_changed = available + step < planned || available > self.bytes + 4 * step;
+        if has_changed || (planned..self.bytes).contains(&available) {
+            self.bytes = available;
+        }
+        has_changed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    fn device(ours: u64, others: u64) -> Capacity {
+        Capacity { total: 20 * GIB, free: 20 * GIB - ours - others, used: ours, peak: ours }
+    }
+
+    #[test]
+    fn an_automatic_budget_gives_way_to_working_memory_and_other_processes() {
+        let mut allowance = Allowance::new(Limit::Auto, device(0, 4 * GIB));
+        assert_eq!(allowance.bytes, 14 * GIB);
+        // Activations of 1.5 GiB came and went. Room is kept for their return.
+        let after = Capacity { peak: 31 * GIB / 2, ..device(14 * GIB, 4 * GIB) };
+        allowance.measure(after, 14 * GIB, 14 * GIB);
+        assert!(allowance.follow(after, 14 * GIB, 14 * GIB));
+        assert_eq!(allowance.bytes, 25 * GIB / 2);
+        assert!(!allowance.follow(device(12 * GIB, 4 * GIB), 12 * GIB, 12 * GIB));
+        assert!(allowance.follow(device(12 * GIB, 0), 12 * GIB, 12 * GIB));
+        assert_eq!(allowance.bytes, 33 * GIB / 2);
+    }
+}

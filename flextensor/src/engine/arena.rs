@@ -1,0 +1,53 @@
+//! The ring's bookkeeping: which weight lies where. A slot stays until another needs its bytes.
+
+use smallvec::SmallVec;
+use std::collections::BTreeMap;
+
+#[derive(Default)]
+pub struct Arena {
+    pub len: usize,
+    /// Where the newest slot ends.
+    cursor: usize,
+    /// Length and weight, by offset.
+    slots: BTreeMap<usize, (usize, usize)>,
+}
+
+impl Arena {
+    pub fn new(len: usize) -> Self {
+        Self { len, ..Self::default() }
+    }
+
+    /// The next place for `len` bytes where every weight in the way may go, and those weights.
+    pub fn find(&self, len: usize, may_go: impl Fn(usize) -> bool) -> Option<(usize, SmallVec<[usize; 4]>)> {
+        [self.cursor, 0].into_iter().find_map(|mut start| {
+            let mut in_the_way = SmallVec::new();
+            for (&offset, &(slot, id)) in self.slots.range(start..) {
+                if offset >= start + len {
+                    break;
+                } else if may_go(id) {
+                    in_the_way.push(id);
+                } else {
+                    in_the_way.clear();
+                    start = offset + slot;
+                }
+            }
+            (start + len <= self.len).then_some((start, in_the_way))
+        })
+    }
+
+    pub fn insert(&mut self, offset: usize, len: usize, id: usize) {
+        self.slots.insert(offset, (len, id));
+        self.cursor = offset + len;
+    }
+
+    pub fn remove(&mut self, offset: usize) {
+        self.slots.remove(&offset);
+        if self.slots.is_empty() {
+            self.cursor = 0;
+        }
+    }
+
+    pub fn weights(&self) -> Vec<usize> {
+        self.slots.values().map(|&(_, id)| id).collect()
+    }
+}

@@ -1,0 +1,159 @@
+//! Moves bytes from their homes to a device, by a plan, ahead of the operators that need them. It does not know which
+//! device it drives.
+//!
+//! One lock guards all of it, and is not held while an operator runs or a transfer is awaited. A managed storage must
+//! never be dropped under that lock, since its destructor takes it.
+
+mod acquire;
+mod allowance;
+mod arena;
+mod hold;
+mod models;
+mod order;
+mod packer;
+mod prefetch;
+mod recorder;
+mod snapshot;
+mod steering;
+mod store;
+#[cfg(test)]
+mod tests;
+mod weight;
+mod workload;
+
+pub use allowance::Limit;
+pub use weight::{Contents, Label};
+
+use crate::devices::Device;
+use crate::error::{Error, Result};
+use crate::sources::{Cache, Home};
+use crate::torch::Tag;
+use std::any::Any;
+use tch::Tensor;
+use allowance::Allowance;
+use order::Order;
+use packer::Packer;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use prefetch::Window;
+use recorder::Recorder;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::sync::atomic::AtomicBool;
+use steering::Steering;
+use store::Store;
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub budget: Limit,
+    pub max_slowdown: Option<f64>,
+    pub discovery_iters: u32,
+    pub profiling_iters: u32,
+    pub packing: bool,
+    pub cache: Option<Cache>,
+    pub profile_dir: Option<PathBuf>,
+    pub profile_read_only: bool,
+}
+
+pub struct Engine {
+    this: Weak<Self>,
+    state: Mutex<State>,
+    /// Signalled when an operator binds or lets go.
+    changed: Condvar,
+    device: Arc<dyn Device>,
+    settings: Settings,
+    /// Lets blocks skip their announcement without taking the lock.
+    wants_hints: AtomicBool,
+}
+
+struct State {
+    store: Store,
+    order: Order,
+    window: Window,
+    recorder: Recorder,
+    steering: Steering,
+    models: Vec<models::Model>,
+    next_model: usize,
+    /// Operators that hold weights.
+    holders: usize,
+    last_used: Option<usize>,
+    block_entries: u64,
+    has_on_demand: bool,
+    /// A failure that had nobody to report it to. The next operator gets it.
+    failure: Option<Error>,
+}
+
+impl Engine {
+    pub fn new(device: Arc<dyn Device>, settings: Settings) -> Result<Arc<Self>> {
+        let allowance = Allowance::new(settings.budget, device.capacity()?);
+        let packer = settings.packing.then(|| Packer::new(settings.cache.clone()));
+        let state = State {
+            store: Store::new(device.clone()),
+            order: Order::default(),
+            window: Window::default(),
+            recorder: Recorder::new(),
+            steering: Steering::new(allowance, settings.max_slowdown, packer, settings.profiling_iters),
+            models: Vec::new(),
+            next_model: 0,
+            holders: 0,
+            last_used: None,
+            block_entries: 0,
+            has_on_demand: false,
+            failure: None,
+        };
+        let (state, changed, wants_hints) = (Mutex::new(state), Condvar::new(), AtomicBool::new(true));
+        Ok(Arc::new_cyclic(|this| Self { this: this.clone(), state, changed, device, settings, wants_hints }))
+    }
+
+    pub fn share(&self) -> Arc<Self> {
+        self.this.upgrade().expect("an engine that is borrowed is alive")
+    }
+
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
+    }
+
+    /// The state, at a moment when no operator holds a weight.
+    fn idle(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, |state| state.holders > 0);
+        state
+    }
+
+    /// After an error the old budget stands.
+    pub fn set_budget(&self, limit: Limit) -> Result<()> {
+        let State { steering, store, window, .. } = &mut *self.idle();
+        let (old, capacity) = (steering.allowance.clone(), self.device.capacity()?);
+        steering.allowance.limit = limit;
+        steering.allowance.work_out(capacity, store.held, store.weight_bytes());
+        window.reset(store);
+        steering.replan(store, |_, _| {}).inspect_err(|_| steering.allowance = old)?;
+        store.peak_held = store.held;
+        Ok(())
+    }
+
+    pub fn pause_profiling(&self, is_paused: bool) {
+        let State { steering, recorder, .. } = &mut *self.state.lock();
+        steering.is_paused = is_paused;
+        recorder.restart();
+        recorder.is_timing = steering.wants_timing();
+    }
+
+    pub fn clear_profile(&self) {
+        let State { steering, recorder, .. } = &mut *self.state.lock();
+        steering.knowledge.profile = Default::default();
+        steering.timed_left = self.settings.discovery_iters + self.settings.profiling_iters;
+        recorder.restart();
+        recorder.is_timing = steering.wants_timing();
+    }
+
+    /// Where a weight can be read without room on the device. `None` if the device has its only copy.
+    pub fn home(&self, id: usize) -> Option<Home> {
+        self.state.lock().store.weights[id].raw.as_ref().map(|raw| raw.raw_home())
+    }
+
+    /// The engine that keeps a tensor, and the tensor's id there.
+    pub fn of(tensor: &Tensor) -> Option<(&Self, usize)> {
+        let tag = Tag::of(tensor)?;
+        Some(((&*tag.keeper as &dyn Any).downcast_ref()?, tag.id))
+    }
+}

@@ -1,0 +1,66 @@
+//! Prepares the packed forms of weights in the background.
+
+use super::weight::Weights;
+use crate::sources::{self, Batch, Cache, Cargo, Job, Pool};
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+/// A weight, the raw form that was surveyed, and its packed form if packing pays.
+type Outcome = (usize, Arc<Cargo>, Option<Arc<Cargo>>);
+
+pub struct Packer {
+    pool: Pool,
+    pub cache: Option<Cache>,
+    batch: Option<Arc<Batch>>,
+    outcomes: Arc<Mutex<Vec<Outcome>>>,
+}
+
+impl Packer {
+    pub fn new(cache: Option<Cache>) -> Self {
+        let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get() / 2).clamp(2, 8);
+        Self { pool: Pool::new("flextensor-pack", threads), cache, batch: None, outcomes: Arc::default() }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.batch.is_some()
+    }
+
+    /// Starts on every weight that could be packed and has not been tried.
+    pub fn start(&mut self, weights: &Weights) {
+        let jobs = weights.iter().filter(|(_, weight)| weight.packed.is_none()).filter_map(|(id, weight)| {
+            let (layout, raw) = weight.label.layout.filter(|_| !weight.label.by_rows).zip(weight.raw.clone())?;
+            let (cache, outcomes) = (self.cache.clone(), self.outcomes.clone());
+            Some(Box::new(move || {
+                // A weight that cannot be read stays raw, and the operator that needs it reports why.
+                let packed = sources::pack(&raw, layout, cache.as_ref()).ok().flatten();
+                outcomes.lock().push((id, raw, packed));
+                Ok(())
+            }) as Job)
+        });
+        self.batch = Some(self.pool.submit(jobs.collect(), None, false, None));
+    }
+
+    pub fn wait(&self) {
+        self.batch.iter().for_each(|batch| drop(batch.wait()));
+    }
+
+    pub fn stop(&mut self) {
+        self.batch.take().iter().for_each(|batch| batch.abandon());
+        self.outcomes.lock().clear();
+    }
+
+    /// Hands the forms over once all are ready, so that the plan changes once. Says whether it did.
+    pub fn collect(&mut self, weights: &mut Weights) -> bool {
+        if self.batch.take_if(|batch| batch.has_ended()).is_none() {
+            return false;
+        }
+        for (id, raw, packed) in self.outcomes.lock().drain(..) {
+            let is_current = |now: &Arc<Cargo>| Arc::ptr_eq(now, &raw);
+            if let Some(weight) = weights.get_mut(id).filter(|weight| weight.raw.as_ref().is_some_and(is_current)) {
+                weight.label.layout = weight.label.layout.filter(|_| packed.is_some());
+                weight.packed = packed;
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,223 @@
+//! Decides when to measure, when to plan, and whether a better plan is worth changing to.
+
+use super::allowance::{Allowance, Limit};
+use super::packer::Packer;
+use super::recorder::{Ended, Recorder};
+use super::store::Store;
+use super::workload::{Knowledge, Packing, too_small};
+use crate::error::Result;
+use crate::planner::{self, Choice, Plan, Workload};
+use crate::profile::differ;
+use std::time::{Duration, Instant};
+
+/// A workload is expected to last this many times as long as it has so far.
+const HORIZON: f64 = 16.0;
+/// A new plan must be predicted to save this share of the time; more if the order is irregular.
+const LEAST_GAIN: (f64, f64) = (0.03, 0.10);
+/// Planning may take this share of the time, once the first passes are over.
+const PLANNING_SHARE: f64 = 0.02;
+/// Bytes a second at which a weight is surveyed or packed by all the threads that do so, roughly.
+const PACKING_RATE: f64 = 6e9;
+
+pub struct Steering {
+    pub knowledge: Knowledge,
+    pub allowance: Allowance,
+    pub plan: Plan,
+    /// With a value, the aim is the least memory within this slowdown.
+    pub max_slowdown: Option<f64>,
+    /// `None` if packing is off.
+    pub packer: Option<Packer>,
+    pub notes: Vec<String>,
+    /// How many passes are timed after a change, and how many of those are left.
+    pub passes_to_time: u32,
+    pub timed_left: u32,
+    pub is_paused: bool,
+    /// The last pass, timed or not.
+    last: Option<Ended>,
+    /// Passes of the current workload so far, and the count at which the plan is next reviewed.
+    age: u64,
+    next_review: u64,
+    pub review_is_due: bool,
+    reviews: u32,
+    planning_time: Duration,
+    made: Instant,
+}
+
+impl Steering {
+    pub fn new(allowance: Allowance, max_slowdown: Option<f64>, packer: Option<Packer>, passes_to_time: u32) -> Self {
+        Self {
+            knowledge: Knowledge::default(),
+            allowance,
+            plan: Plan::default(),
+            max_slowdown,
+            packer,
+            notes: Vec::new(),
+            passes_to_time,
+            timed_left: 0,
+            is_paused: false,
+            last: None,
+            age: 0,
+            next_review: 1,
+            review_is_due: false,
+            reviews: 0,
+            planning_time: Duration::ZERO,
+            made: Instant::now(),
+        }
+    }
+
+    pub fn wants_timing(&self) -> bool {
+        !self.is_paused && self.timed_left > 0
+    }
+
+    pub fn end_pass(&mut self, pass: Ended, recorder: &mut Recorder, store: &mut Store) {
+        let has_changed = |last: &Ended| last.order != pass.order || differ(last.seconds, pass.seconds);
+        if recorder.is_timing {
+            self.timed_left = self.timed_left.saturating_sub(1);
+        }
+        // A model that is wholly resident gains nothing from being timed again.
+        if self.last.as_ref().is_some_and(has_changed) && self.plan.ring > 0 {
+            self.timed_left = self.timed_left.max(self.passes_to_time);
+        }
+        self.last = Some(pass);
+        self.age += 1;
+        let is_surveying = self.packer.as_ref().is_some_and(Packer::is_busy);
+        if recorder.is_timing || self.age >= self.next_review || is_surveying {
+            let (bytes, seconds) = store.device.take_link_time();
+            // A survey shares the link, and would make it seem slower than it is.
+            if !is_surveying && !self.is_paused {
+                self.knowledge.profile.link.add(bytes, seconds);
+            }
+        }
+        while let Some(timed) = recorder.take_resolved() {
+            self.knowledge.declared.clear();
+            if self.knowledge.profile.add(timed) {
+                (self.age, self.next_review) = (1, 1);
+            }
+        }
+        let has_forms = self.packer.as_mut().is_some_and(|packer| packer.collect(&mut store.weights));
+        let has_time = self.reviews < 3 || self.planning_time < self.made.elapsed().mul_f64(PLANNING_SHARE);
+        if has_forms || (self.age >= self.next_review && has_time && !self.is_paused) {
+            self.next_review = self.age + (self.age / 2).max(1);
+            self.review_is_due = true;
+        }
+    }
+
+    /// The plan for a budget, by the user's aim.
+    pub fn plan_for(&self, store: &Store, workload: &Workload, budget: u64) -> Result<Plan> {
+        let plan = match self.max_slowdown {
+            Some(slowdown) => planner::leanest(workload, budget, slowdown),
+            None => planner::fastest(workload, budget),
+        };
+        plan.ok_or_else(|| too_small(store, workload, budget))
+    }
+
+    /// Plans again and follows the plan, whatever it gains. No operator may hold anything.
+    pub fn replan(&mut self, store: &mut Store, progress: impl FnMut(u64, u64)) -> Result<()> {
+        let (workload, _) = self.knowledge.workload(store, Packing::Ready);
+        if self.allowance.limit == Limit::Auto {
+            self.allowance.bytes = self.allowance.bytes.max(planner::smallest_budget(&workload));
+        }
+        let plan = self.plan_for(store, &workload, self.allowance.bytes)?;
+        self.adopt(store, plan, progress)
+    }
+
+    fn adopt(&mut self, store: &mut Store, plan: Plan, progress: impl FnMut(u64, u64)) -> Result<()> {
+        store.follow(&plan, progress)?;
+        let count = |wanted: fn(&Choice) -> bool| plan.choices.iter().filter(|choice| wanted(choice)).count();
+        let (resident, packed) = (count(|choice| choice.resident), count(|choice| choice.packed));
+        tracing::debug!(resident, packed, ring = plan.ring, peak = plan.peak, seconds = plan.seconds, "following a new plan");
+        store.counters.plans += 1;
+        self.plan = plan;
+        // The next passes show what the new plan costs.
+        self.timed_left = self.timed_left.max(self.passes_to_time.min(3));
+        Ok(())
+    }
+
+    /// Follows the device's free memory. Says whether the plan changed. No operator may hold anything.
+    pub fn poll_memory(&mut self, store: &mut Store) -> Result<bool> {
+        let capacity = store.device.capacity()?;
+        self.allowance.measure(capacity, store.held, store.peak_held);
+        if !self.allowance.follow(capacity, store.held, self.plan.peak) {
+            return Ok(false);
+        }
+        let must_shrink = self.allowance.bytes < self.plan.peak;
+        if must_shrink {
+            self.replan(store, |_, _| {})?;
+        }
+        self.review_is_due |= !must_shrink;
+        Ok(must_shrink)
+    }
+
+    /// Changes to a better plan if that pays within `passes`, or else within the workload's expected life. Says whether
+    /// it did. No operator may hold anything.
+    pub fn review(&mut self, store: &mut Store, passes: Option<f64>) -> Result<bool> {
+        self.review_is_due = false;
+        let streams = self.plan.ring > 0 || self.plan.scratch > 0 || store.weights.iter().any(|(_, weight)| !weight.choice.resident);
+        if !streams && self.max_slowdown.is_none() {
+            return Ok(false);
+        }
+        let began = Instant::now();
+        let (workload, period) = self.knowledge.workload(store, Packing::Ready);
+        let periods = passes.unwrap_or(HORIZON * self.age as f64) / period as f64;
+        let plan = self.plan_for(store, &workload, self.allowance.bytes.max(self.plan.peak))?;
+        let now = planner::pass_seconds(&workload, &self.plan.choices, self.plan.ring);
+        let least_gain = now * if self.knowledge.profile.is_irregular() { LEAST_GAIN.1 } else { LEAST_GAIN.0 };
+        let gain = now - plan.seconds;
+        let is_better = match self.max_slowdown {
+            Some(slowdown) if now <= workload.compute_seconds() * (1.0 + slowdown) => plan.peak < self.plan.peak / 16 * 15,
+            Some(slowdown) if plan.seconds <= workload.compute_seconds() * (1.0 + slowdown) => true,
+            _ => gain > least_gain && gain * periods > self.cost_of_changing(store, &workload, &plan),
+        };
+        tracing::trace!(now, best = plan.seconds, compute = workload.compute_seconds(), link = workload.link.rate, unpack = workload.unpacking.rate, age = self.age, "reviewed the plan");
+        self.consider_packing(store, &workload, plan.seconds.min(now), periods);
+        self.reviews += 1;
+        self.planning_time += began.elapsed();
+        if is_better {
+            self.adopt(store, plan, |_, _| {})?;
+        }
+        Ok(is_better)
+    }
+
+    fn cost_of_changing(&self, store: &Store, workload: &Workload, plan: &Plan) -> f64 {
+        let changed = store.weights.iter().filter(|(id, weight)| weight.choice != plan.choices[*id]);
+        let cost = changed.map(|(id, weight)| {
+            let (choice, bytes) = (plan.choices[id], weight.label.len as f64);
+            let is_encoded = choice.packed && weight.packed.as_ref().is_some_and(|packed| !packed.is_cached());
+            // A weight that was streamed would have been fetched anyway.
+            f64::from(u8::from(choice.resident && weight.choice.resident)) * bytes / workload.link.rate
+                + if is_encoded { bytes / PACKING_RATE } else { 0.0 }
+        });
+        cost.sum::<f64>() + (self.plan.ring + plan.ring) as f64 / workload.link.rate
+    }
+
+    /// Starts the survey if packing would probably repay it.
+    fn consider_packing(&mut self, store: &Store, ready: &Workload, seconds: f64, periods: f64) {
+        let Some(packer) = self.packer.as_ref().filter(|packer| !packer.is_busy()) else { return };
+        let untried = store.weights.iter().map(|(_, weight)| weight).filter(|weight| {
+            weight.label.layout.is_some() && !weight.label.by_rows && weight.packed.is_none() && weight.raw.is_some()
+        });
+        let bytes = untried.map(|weight| weight.label.len as f64).sum::<f64>();
+        if bytes == 0.0 || seconds < ready.compute_seconds() * (1.0 + LEAST_GAIN.1) {
+            return;
+        }
+        let (expected, _) = self.knowledge.workload(store, Packing::Expected { cached: packer.cache.is_some() });
+        let gain = planner::fastest(&expected, self.allowance.bytes).map_or(0.0, |plan| seconds - plan.seconds);
+        if gain < seconds * LEAST_GAIN.1 || gain * periods < bytes / ready.link.rate.min(PACKING_RATE) {
+            return;
+        }
+        match (store.device.check_unpacking(), &mut self.packer) {
+            (Ok(()), Some(packer)) => packer.start(&store.weights),
+            (checked, _) => {
+                self.packer = None;
+                checked.err().into_iter().for_each(|error| self.note(format!("{error}; weights stay unpacked")));
+            }
+        }
+    }
+
+    pub fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            tracing::warn!("{note}");
+            self.notes.push(note);
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! The device's memory: resident weights, the ring and scratch. It follows the plan that it is given.
+
+use super::arena::Arena;
+use super::weight::{Place, Spot, Weight, Weights};
+use crate::devices::{Buffer, Device, Fence, Fetch};
+use crate::error::Result;
+use crate::planner::Plan;
+use crate::report::Counters;
+use crate::sources::Span;
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+/// Where packed weights are unpacked, for one operator at a time.
+#[derive(Default)]
+pub struct Scratch {
+    pub len: usize,
+    buffer: Option<Box<dyn Buffer>>,
+    /// The weights that it holds, with their addresses.
+    pub contents: SmallVec<[(usize, usize); 2]>,
+    /// After the last operator that read it.
+    pub fence: Fence,
+}
+
+pub struct Store {
+    pub device: Arc<dyn Device>,
+    pub weights: Weights,
+    pub ring: Arena,
+    ring_buffer: Option<Box<dyn Buffer>>,
+    pub scratch: Scratch,
+    /// Bytes on the device now, and the most there have been.
+    pub held: u64,
+    pub peak_held: u64,
+    pub counters: Counters,
+}
+
+impl Store {
+    pub fn new(device: Arc<dyn Device>) -> Self {
+        Self {
+            device,
+            weights: Weights::default(),
+            ring: Arena::default(),
+            ring_buffer: None,
+            scratch: Scratch::default(),
+            held: 0,
+            peak_held: 0,
+            counters: Counters::default(),
+        }
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Box<dyn Buffer>> {
+        let buffer = self.device.allocate(len)?;
+        self.held += self.cost(&*buffer);
+        self.peak_held = self.peak_held.max(self.held);
+        Ok(buffer)
+    }
+
+    fn free(&mut self, buffer: Option<Box<dyn Buffer>>) {
+        self.held -= buffer.map_or(0, |buffer| self.cost(&*buffer));
+    }
+
+    fn cost(&self, buffer: &dyn Buffer) -> u64 {
+        self.device.size(buffer.span().len).kept
+    }
+
+    /// What all the weights would take if they were resident.
+    pub fn weight_bytes(&self) -> u64 {
+        self.weights.iter().map(|(_, weight)| self.device.size(weight.label.len).kept).sum()
+    }
+
+    /// Takes over bytes that are already on the device.
+    pub fn adopt(&mut self, id: usize, buffer: Box<dyn Buffer>) {
+        self.held += self.cost(&*buffer);
+        let (address, place) = (buffer.span().address, Place::Own(self.device.adopt(buffer)));
+        self.weights[id].spot = Some(Spot { place, address, packed: None, transfer: None, fence: None, is_fresh: false });
+    }
+
+    /// Starts to fetch a weight that has no spot. `false` if the ring has no room for it.
+    ///
+    /// An urgent fetch may evict what was fetched for later.
+    pub fn fetch(&mut self, id: usize, urgent: bool) -> Result<bool> {
+        let weight = &self.weights[id];
+        let cargo = weight.cargo().expect("a weight that is not on the device has a home").clone();
+        let (recurs, packed) = (!weight.choice.resident, weight.choice.packed.then(|| cargo.clone()));
+        let (place, into) = if recurs {
+            let Some((offset, into)) = self.make_room(self.device.size(cargo.len).slot as usize, urgent)? else {
+                return Ok(false);
+            };
+            (Place::Ring(offset), into)
+        } else {
+            let buffer = self.allocate(cargo.len)?;
+            let into = buffer.span();
+            (Place::Own(buffer), into)
+        };
+        // SAFETY: the memory is new or was just evicted, and `discard` abandons the transfer before it is used again.
+        let transfer = unsafe { self.device.fetch(Fetch { cargo: &cargo, into, urgent, recurs }) };
+        if let Place::Ring(offset) = place {
+            self.ring.insert(offset, into.len, id);
+        }
+        let address = transfer.as_ref().map_or(0, |transfer| transfer.address());
+        self.weights[id].spot = Some(Spot { place, address, packed, transfer: transfer.clone().ok(), fence: None, is_fresh: true });
+        if let Err(error) = transfer {
+            self.discard(id)?;
+            return Err(error);
+        }
+        *if recurs { &mut self.counters.streamed_bytes } else { &mut self.counters.loaded_bytes } += cargo.len as u64;
+        *if urgent { &mut self.counters.demand_loads } else { &mut self.counters.prefetches } += 1;
+        Ok(true)
+    }
+
+    fn make_room(&mut self, len: usize, urgent: bool) -> Result<Option<(usize, Span)>> {
+        let weights = &self.weights;
+        let idle = self.ring.find(len, |id| weights[id].holds == 0 && weights[id].wanted == 0);
+        let found = idle.or_else(|| urgent.then(|| self.ring.find(len, |id| weights[id].holds == 0))?);
+        let Some((offset, in_the_way)) = found else { return Ok(None) };
+        in_the_way.into_iter().try_for_each(|id| self.evict(id))?;
+        let ring = match self.ring_buffer.take() {
+            Some(ring) => ring,
+            None => self.allocate(self.ring.len)?,
+        };
+        Ok(Some((offset, self.ring_buffer.insert(ring).span().part(offset, len))))
+    }
+
+    pub fn scratch(&mut self) -> Result<Span> {
+        let scratch = match self.scratch.buffer.take() {
+            Some(scratch) => scratch,
+            None => self.allocate(self.scratch.len)?,
+        };
+        Ok(self.scratch.buffer.insert(scratch).span())
+    }
+
+    /// Gives a weight a home if the device has its only copy. No operator may be writing it.
+    pub fn write_back(&mut self, id: usize) -> Result<()> {
+        let weight = &mut self.weights[id];
+        if let (None, Some(spot)) = (&weight.raw, &weight.spot) {
+            // SAFETY: the spot holds the raw bytes, since a packed weight has a home; and by the contract.
+            let home = unsafe { self.device.store(Span { address: spot.address, len: weight.label.len })? };
+            weight.set_home(home);
+            self.counters.spilled_bytes += weight.label.len as u64;
+        }
+        Ok(())
+    }
+
+    /// Takes a weight that no operator holds off the device. If its bytes cannot be kept, it stays.
+    pub fn evict(&mut self, id: usize) -> Result<()> {
+        self.write_back(id)?;
+        self.discard(id)
+    }
+
+    /// Frees a weight's spot, whatever it holds.
+    pub fn discard(&mut self, id: usize) -> Result<()> {
+        self.scratch.contents.retain(|(unpacked, _)| *unpacked != id);
+        let Some(spot) = self.weights[id].spot.take() else { return Ok(()) };
+        spot.transfer.iter().for_each(|transfer| transfer.abandon());
+        self.counters.unused_prefetches += u64::from(spot.is_fresh);
+        match spot.place {
+            Place::Own(buffer) => self.free(Some(buffer)),
+            Place::Ring(offset) => self.ring.remove(offset),
+        }
+        self.device.reuse_after(&spot.fence)
+    }
+
+    pub fn remove(&mut self, id: usize) -> Option<Weight> {
+        // A device that cannot order its streams any more fails the next fetch too.
+        let _ = self.discard(id);
+        let weight = self.weights.remove(id);
+        if self.weights.count() == 0 {
+            self.resize(0, 0);
+            self.device.trim();
+        }
+        weight
+    }
+
+    pub fn empty_ring(&mut self) -> Result<()> {
+        self.ring.weights().into_iter().try_for_each(|id| self.evict(id))
+    }
+
+    /// Frees what does not fit `plan`; the rest follows as weights are fetched. No operator may hold anything.
+    /// After an error the old plan stands. `progress` is told the bytes of each weight that was written back.
+    pub fn follow(&mut self, plan: &Plan, mut progress: impl FnMut(u64, u64)) -> Result<()> {
+        let keeps_ring = plan.ring as usize == self.ring.len;
+        let is_misplaced = |(id, weight): &(usize, &Weight)| {
+            let choice = plan.choices[*id];
+            weight.spot.as_ref().is_some_and(|spot| {
+                let stays = if matches!(spot.place, Place::Own(_)) { choice.resident } else { !choice.resident && keeps_ring };
+                !stays || spot.packed.is_some() != choice.packed
+            })
+        };
+        let homeless = |weight: &Weight| if weight.raw.is_none() { weight.label.len as u64 } else { 0 };
+        let misplaced: Vec<_> = self.weights.iter().filter(is_misplaced).map(|(id, weight)| (id, homeless(weight))).collect();
+        let (mut done, total) = (0, misplaced.iter().map(|(_, bytes)| bytes).sum());
+        for &(id, bytes) in misplaced.iter().filter(|(_, bytes)| *bytes > 0) {
+            self.write_back(id)?;
+            done += bytes;
+            progress(done, total);
+        }
+        let held = self.held;
+        misplaced.into_iter().try_for_each(|(id, _)| self.discard(id))?;
+        self.resize(plan.ring as usize, plan.scratch as usize);
+        for (id, &choice) in plan.choices.iter().enumerate() {
+            let Some(weight) = self.weights.get_mut(id) else { continue };
+            weight.choice = choice;
+            // A mirror of a form that no longer streams would only take host memory.
+            for (cargo, packed) in [(&weight.raw, false), (&weight.packed, true)] {
+                if let Some(cargo) = cargo.as_ref().filter(|_| choice.resident || choice.packed != packed) {
+                    cargo.mirror.lock().take();
+                }
+            }
+        }
+        if self.held < held {
+            self.device.trim();
+        }
+        Ok(())
+    }
+
+    /// The ring must be empty if its length changes.
+    fn resize(&mut self, ring: usize, scratch: usize) {
+        if ring != self.ring.len {
+            self.ring = Arena::new(ring);
+            let buffer = self.ring_buffer.take();
+            self.free(buffer);
+        }
+        if scratch != self.scratch.len {
+            let old = std::mem::replace(&mut self.scratch, Scratch { len: scratch, ..Scratch::default() });
+            self.free(old.buffer);
+        }
+    }
+}

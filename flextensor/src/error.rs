@@ -1,0 +1,80 @@
+//! The library's one error type.
+
+use bytesize::ByteSize;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// A result whose error is flextensor's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+///
+/// When a weight cannot be brought to the device in the middle of a forward pass, the operator that needs it fails
+/// with this error's text: tch's `f_*` methods return it, and the others panic with it.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the messages say what the fields are")]
+pub enum Error {
+    /// No plan fits the budget.
+    #[error(
+        "the budget of {} is too small: {reason}; the smallest that works is {smallest} bytes ({})",
+        ByteSize(*.budget), ByteSize(*.smallest)
+    )]
+    BudgetTooSmall { budget: u64, smallest: u64, reason: String },
+
+    /// An option has a value that cannot be used.
+    #[error("invalid configuration: {0}")]
+    Config(String),
+
+    /// An include or exclude pattern is malformed, or matches nothing.
+    #[error("the pattern `{pattern}` {problem}")]
+    Pattern { pattern: String, problem: String },
+
+    /// The operating system refused to read or write a file.
+    #[error("cannot {action} {}", .path.display())]
+    Io { action: &'static str, path: PathBuf, source: Arc<io::Error> },
+
+    /// A file is not what it should be, or changed while in use.
+    #[error("{} {problem}", .path.display())]
+    File { path: PathBuf, problem: String },
+
+    /// The checkpoint's tensors do not fit the model's. There is one line for each.
+    #[error("the checkpoint {} does not fit the model:\n  {}", .path.display(), .problems.join("\n  "))]
+    Mismatch { path: PathBuf, problems: Vec<String> },
+
+    /// The model cannot be offloaded as it is.
+    #[error("cannot offload the model: {0}")]
+    Model(String),
+
+    /// The device is missing, out of memory, or has failed.
+    #[error("{0}")]
+    Device(String),
+
+    /// libtorch failed.
+    #[error("libtorch failed: {0}")]
+    Torch(String),
+}
+
+impl Error {
+    /// For `map_err`: says what was being done to which file.
+    pub(crate) fn io<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(E) -> Self {
+        move |source| Self::Io { action, path: path.to_owned(), source: Arc::new(source.into()) }
+    }
+
+    pub(crate) fn file(path: &Path, problem: impl Into<String>) -> Self {
+        Self::File { path: path.to_owned(), problem: problem.into() }
+    }
+
+    /// The message with its cause, for places that can carry only text.
+    pub(crate) fn in_full(&self) -> String {
+        std::error::Error::source(self).map_or_else(|| self.to_string(), |cause| format!("{self}: {cause}"))
+    }
+}
+
+impl From<tch::TchError> for Error {
+    fn from(error: tch::TchError) -> Self {
+        let text = error.to_string();
+        Self::Torch(text.split("\nException raised from").next().unwrap_or_default().to_owned())
+    }
+}

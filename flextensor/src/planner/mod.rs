@@ -1,0 +1,160 @@
+//! Decides where each weight lives, from sizes, timings and a budget. Deterministic; touches no tensor, file or device.
+#![forbid(unsafe_code)]
+
+mod packing;
+mod search;
+mod simulate;
+#[cfg(test)]
+mod tests;
+
+pub use packing::fastest;
+pub use search::smallest_budget;
+pub use simulate::pass_seconds;
+
+use serde::Serialize;
+
+/// Where a weight lives between its uses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Placement {
+    /// On the device.
+    Resident,
+    /// One tier down, and fetched for each use.
+    Streamed,
+}
+
+/// The bytes that one form of a weight takes.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Size {
+    /// On the link.
+    pub moved: u64,
+    /// In a buffer of its own.
+    pub kept: u64,
+    /// In the ring.
+    pub slot: u64,
+}
+
+/// A weight's packed form.
+#[derive(Debug, Clone, Copy)]
+pub struct Packed {
+    pub size: Size,
+    /// Whether the tier below holds this form too, so that it can be streamed.
+    pub streams: bool,
+}
+
+/// A weight.
+#[derive(Debug, Clone, Default)]
+pub struct Item {
+    pub size: Size,
+    pub packed: Option<Packed>,
+    pub fixed: Option<Placement>,
+    /// Only ever looked up by rows, so the ring need not have room for it.
+    pub by_rows: bool,
+}
+
+/// One use of a weight, and the seconds of compute until the next use of any.
+#[derive(Debug, Clone, Copy)]
+pub struct Step {
+    pub item: usize,
+    pub compute: f64,
+}
+
+/// The way from the tier below to the device.
+#[derive(Debug, Clone, Copy)]
+pub struct Link {
+    /// Bytes a second.
+    pub rate: f64,
+    /// Seconds that each copy occupies the link beyond its bytes.
+    pub latency: f64,
+    /// Seconds by which a copy may start late. The ring is made large enough to hide them.
+    pub slack: f64,
+}
+
+/// What unpacking costs.
+#[derive(Debug, Clone, Copy)]
+pub struct Unpacking {
+    /// Bytes of output a second.
+    pub rate: f64,
+    /// Seconds for each weight beyond its bytes.
+    pub latency: f64,
+}
+
+/// Everything that the planner knows.
+#[derive(Debug, Clone)]
+pub struct Workload {
+    pub items: Vec<Item>,
+    /// One period of the order of use. It repeats.
+    pub steps: Vec<Step>,
+    /// Items that one operator needs together.
+    pub groups: Vec<Vec<usize>>,
+    pub link: Link,
+    pub unpacking: Unpacking,
+    /// Seconds of compute lost for each second that the link is busy, where the two share memory or cores.
+    pub interference: f64,
+}
+
+/// What is decided for one weight.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Choice {
+    pub resident: bool,
+    pub packed: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Plan {
+    pub choices: Vec<Choice>,
+    /// Bytes for streamed weights.
+    pub ring: u64,
+    /// Bytes into which packed weights are unpacked.
+    pub scratch: u64,
+    /// Residents, ring and scratch together.
+    pub peak: u64,
+    /// The predicted time of one period.
+    pub seconds: f64,
+}
+
+impl Item {
+    pub fn size(&self, packed: bool) -> Size {
+        self.packed.filter(|_| packed).map_or(self.size, |form| form.size)
+    }
+}
+
+impl Link {
+    fn seconds(&self, bytes: u64) -> f64 {
+        self.latency + bytes as f64 / self.rate
+    }
+}
+
+impl Unpacking {
+    fn seconds(&self, item: &Item) -> f64 {
+        self.latency + item.size.moved as f64 / self.rate
+    }
+}
+
+impl Workload {
+    pub fn compute_seconds(&self) -> f64 {
+        self.steps.iter().map(|step| step.compute).sum()
+    }
+
+    /// The budget at which everything that may be resident is.
+    pub fn ample_budget(&self) -> u64 {
+        let cost = |item: &Item| if item.fixed == Some(Placement::Streamed) { item.size.slot } else { item.size.kept };
+        self.items.iter().map(cost).sum()
+    }
+}
+
+/// The plan with the least memory that takes at most `1 + slowdown` times the compute; or, if `budget` allows none
+/// that fast, the fastest. `None` if the budget is too small for any plan.
+pub fn leanest(workload: &Workload, budget: u64, slowdown: f64) -> Option<Plan> {
+    let allowed = workload.compute_seconds() * (1.0 + slowdown);
+    let mut best = fastest(workload, budget)?;
+    let (mut low, mut high) = (smallest_budget(workload), best.peak);
+    while best.seconds <= allowed && high.saturating_sub(low) > high / 256 {
+        let middle = low + (high - low) / 2;
+        match fastest(workload, middle) {
+            Some(plan) if plan.seconds <= allowed => (high, best) = (plan.peak, plan),
+            _ => low = middle + 1,
+        }
+    }
+    Some(best)
+}

@@ -1,0 +1,71 @@
+//! Decides which weights to pack, by searching a few mixtures of forms.
+
+use super::search::{Forms, Search};
+use super::{Plan, Workload};
+
+/// Shares of the resident bytes to try packed.
+const SHARES: [f64; 5] = [0.0, 0.25, 0.5, 0.75, 1.0];
+/// Packing must be predicted to save this share of the time. Predictions are not exact, and packing must never lose.
+const LEAST_GAIN: f64 = 0.05;
+
+/// The fastest plan within `budget`. `None` if the budget is too small for any.
+pub fn fastest(workload: &Workload, budget: u64) -> Option<Plan> {
+    let (raw, raw_score) = Search::new(workload, &Forms::raw(workload)).best(budget)?;
+    let mut best = (raw, raw_score * (1.0 - LEAST_GAIN));
+    if best.1 <= workload.compute_seconds() {
+        return Some(best.0);
+    }
+    for eligible in eligible_sets(workload) {
+        let scratch = scratch(workload, &eligible);
+        let Some(room) = budget.checked_sub(scratch) else { continue };
+        let streams = |(item, is): (&super::Item, &bool)| *is && item.packed.is_some_and(|form| form.streams);
+        let streamed: Vec<_> = workload.items.iter().zip(&eligible).map(streams).collect();
+        let savings: Vec<_> = (workload.items.iter().zip(&eligible))
+            .map(|(item, &is)| item.size.kept.saturating_sub(item.size(is).kept))
+            .collect();
+        let to_fit = workload.ample_budget().saturating_sub(room) as f64 / savings.iter().sum::<u64>().max(1) as f64;
+        let can_stream = streamed.contains(&true);
+        let shares = SHARES.into_iter().filter(|&share| share < to_fit && (share > 0.0 || can_stream));
+        for share in shares.chain((to_fit <= 1.0).then_some(to_fit)) {
+            let forms = Forms { resident: evenly(&savings, share), streamed: streamed.clone() };
+            if let Some((plan, score)) = Search::new(workload, &forms).best(room)
+                && score < best.1
+            {
+                best = (Plan { scratch, peak: plan.peak + scratch, ..plan }, score);
+            }
+        }
+    }
+    Some(best.0)
+}
+
+/// Scratch is as large as the largest packed weight, so packing a few outsized ones may cost more than it saves.
+fn eligible_sets(workload: &Workload) -> Vec<Vec<bool>> {
+    let packable = || workload.items.iter().filter(|item| item.packed.is_some() && !item.by_rows);
+    let mut sizes: Vec<_> = packable().map(|item| item.size.slot).collect();
+    sizes.sort_unstable_by(|a, b| b.cmp(a));
+    sizes.dedup_by(|smaller, larger| *smaller > *larger / 2);
+    let pays = |cap: &u64| {
+        let saved = packable().filter(|item| (cap / 2 + 1..=*cap).contains(&item.size.slot));
+        saved.map(|item| item.size.kept.saturating_sub(item.size(true).kept)).sum::<u64>() > *cap
+    };
+    let set = |cap| workload.items.iter().map(move |item| item.packed.is_some() && !item.by_rows && item.size.slot <= cap);
+    sizes.into_iter().filter(pays).take(2).map(|cap| set(cap).collect()).collect()
+}
+
+fn scratch(workload: &Workload, packed: &[bool]) -> u64 {
+    let slot = |item: usize| if packed[item] { workload.items[item].size.slot } else { 0 };
+    let groups = workload.groups.iter().map(|group| group.iter().map(|&item| slot(item)).sum());
+    (0..packed.len()).map(slot).chain(groups).max().unwrap_or(0)
+}
+
+/// Marks weights all along the model until at least `share` of the savings is reached.
+fn evenly(savings: &[u64], share: f64) -> Vec<bool> {
+    let (mut seen, mut taken) = (0, 0);
+    let take = |&saving: &u64| {
+        seen += saving;
+        let is_due = saving > 0 && (taken as f64) < seen as f64 * share;
+        taken += if is_due { saving } else { 0 };
+        is_due
+    };
+    savings.iter().map(take).collect()
+}

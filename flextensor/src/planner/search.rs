@@ -1,0 +1,195 @@
+//! Searches for the ring's size and the resident weights, given the form that each weight would take in either place.
+
+use super::simulate::pass_seconds;
+use super::{Choice, Placement, Plan, Workload};
+
+/// Ring sizes to try, as multiples of the largest streamed weight.
+const RING_MULTIPLES: [u64; 9] = [1, 2, 3, 4, 6, 8, 12, 16, 32];
+/// How many limits on the size of a streamed weight to try.
+const MOST_CAPS: usize = 6;
+/// Between plans that are equally fast, this prefers the one that leaves the link idler.
+const LINK_PENALTY: f64 = 0.01;
+
+/// Which weights are packed if resident, and which if streamed.
+pub struct Forms {
+    pub resident: Vec<bool>,
+    pub streamed: Vec<bool>,
+}
+
+/// What one weight costs in either place.
+struct Cost {
+    kept: u64,
+    /// The room that it needs in the ring.
+    slot: u64,
+    /// Seconds on the link in one period.
+    link: f64,
+}
+
+pub struct Search<'a> {
+    workload: &'a Workload,
+    forms: &'a Forms,
+    costs: Vec<Cost>,
+    /// Weights that may go either way, in classes of equal gain from being resident, the least gain first. Each class
+    /// is in order of first use, with the share of the period's compute that is done by then.
+    classes: Vec<Vec<(usize, f64)>>,
+}
+
+impl Forms {
+    pub fn raw(workload: &Workload) -> Self {
+        Self { resident: vec![false; workload.items.len()], streamed: vec![false; workload.items.len()] }
+    }
+}
+
+/// The least budget for which there is a plan.
+pub fn smallest_budget(workload: &Workload) -> u64 {
+    let forms = Forms::raw(workload);
+    let search = Search::new(workload, &forms);
+    let needs = search.caps().into_iter().map(|cap| search.needs(cap)).map(|(forced, ring)| forced + ring);
+    needs.min().unwrap_or(0)
+}
+
+impl<'a> Search<'a> {
+    pub fn new(workload: &'a Workload, forms: &'a Forms) -> Self {
+        let count = workload.items.len();
+        let (mut uses, mut first_uses, mut elapsed) = (vec![0_u32; count], Vec::new(), 0.0);
+        let total = workload.compute_seconds().max(f64::MIN_POSITIVE);
+        for step in &workload.steps {
+            elapsed += step.compute;
+            uses[step.item] += 1;
+            if uses[step.item] == 1 {
+                first_uses.push((step.item, elapsed / total));
+            }
+        }
+        let unused = (0..count).filter(|&item| uses[item] == 0).map(|item| (item, 1.0));
+        let costs: Vec<_> = (workload.items.iter().enumerate())
+            .map(|(index, item)| {
+                let streamed = item.size(forms.streamed[index]);
+                Cost {
+                    kept: item.size(forms.resident[index]).kept,
+                    slot: if item.by_rows { 0 } else { streamed.slot },
+                    link: f64::from(uses[index]) * workload.link.seconds(streamed.moved),
+                }
+            })
+            .collect();
+        let mut classes = std::collections::BTreeMap::<i32, Vec<_>>::new();
+        for (item, progress) in first_uses.into_iter().chain(unused) {
+            let Cost { kept, link, .. } = costs[item];
+            if workload.items[item].fixed.is_none() && kept > 0 {
+                let gain = (link * workload.link.rate / kept as f64).log2() * 4.0;
+                classes.entry(gain.round() as i32).or_default().push((item, progress));
+            }
+        }
+        Self { workload, forms, costs, classes: classes.into_values().collect() }
+    }
+
+    /// Limits on the slot of a streamed weight that are worth trying. A limit of 0 keeps all that may be kept.
+    fn caps(&self) -> Vec<u64> {
+        let mut slots: Vec<_> = self.classes.iter().flatten().map(|&(item, _)| self.costs[item].slot).collect();
+        slots.sort_unstable_by(|a, b| b.cmp(a));
+        slots.dedup_by(|smaller, larger| *smaller > *larger - *larger / 4);
+        slots.truncate(MOST_CAPS);
+        slots.push(0);
+        slots
+    }
+
+    fn must_stay(&self, item: usize, cap: u64) -> bool {
+        match self.workload.items[item].fixed {
+            Some(placement) => placement == Placement::Resident,
+            None => self.costs[item].slot > cap || self.costs[item].kept == 0,
+        }
+    }
+
+    /// Under this cap: the bytes that must be resident, and the least ring for the rest.
+    fn needs(&self, cap: u64) -> (u64, u64) {
+        let forced = (0..self.costs.len()).filter(|&item| self.must_stay(item, cap));
+        (forced.map(|item| self.costs[item].kept).sum(), self.least_ring(|item| !self.must_stay(item, cap)))
+    }
+
+    fn least_ring(&self, streams: impl Fn(usize) -> bool) -> u64 {
+        let slot = |item: usize| if streams(item) { self.costs[item].slot } else { 0 };
+        let groups = self.workload.groups.iter().map(|group| group.iter().map(|&item| slot(item)).sum());
+        (0..self.costs.len()).map(slot).chain(groups).max().unwrap_or(0)
+    }
+
+    /// The fastest plan within `budget`, with its score. Its scratch is left to the caller.
+    pub fn best(&self, budget: u64) -> Option<(Plan, f64)> {
+        let mut best: Option<(Plan, f64)> = None;
+        // The cap of 0 comes first: if everything fits, nothing is faster.
+        for cap in self.caps().into_iter().rev() {
+            let (forced, least_ring) = self.needs(cap);
+            let Some(room) = budget.checked_sub(forced).filter(|room| *room >= least_ring) else { continue };
+            let hidden_delay = (self.workload.link.slack * self.workload.link.rate) as u64;
+            let mut rings: Vec<_> = RING_MULTIPLES.iter().map(|multiple| (multiple * least_ring).min(room)).collect();
+            if least_ring > 0 && rings[rings.len() - 1] < 2 * hidden_delay {
+                rings.extend([hidden_delay, 2 * hidden_delay].map(|ring| ring.clamp(least_ring, room)));
+            }
+            rings.dedup();
+            for ring in rings {
+                let (plan, link_seconds) = self.plan(cap, room - ring, ring, budget);
+                let score = plan.seconds + LINK_PENALTY * link_seconds;
+                if link_seconds == 0.0 {
+                    return Some((plan, score));
+                }
+                if best.as_ref().is_none_or(|(_, best)| score < *best) {
+                    best = Some((plan, score));
+                }
+            }
+        }
+        best
+    }
+
+    /// Streams the weights that gain least from being resident, until the others fit into `room`.
+    fn plan(&self, cap: u64, room: u64, ring: u64, budget: u64) -> (Plan, f64) {
+        let items = &self.workload.items;
+        let mut resident: Vec<_> = items.iter().map(|item| item.fixed != Some(Placement::Streamed)).collect();
+        let kept = |&(item, _): &(usize, f64)| self.costs[item].kept;
+        let classes = self.classes.iter().map(|class| {
+            class.iter().copied().filter(|&(item, _)| !self.must_stay(item, cap)).collect::<Vec<_>>()
+        });
+        let classes: Vec<_> = classes.collect();
+        let mut excess = classes.iter().flatten().map(kept).sum::<u64>() as i64 - room.min(i64::MAX as u64) as i64;
+        for class in &classes {
+            if excess <= 0 {
+                break;
+            }
+            excess -= self.spread(class, excess as u64, &mut resident) as i64;
+        }
+        // Whole weights overshoot. What is left over goes to those that gain most.
+        for &(item, _) in classes.iter().rev().flatten() {
+            if !resident[item] && self.costs[item].kept as i64 <= -excess {
+                resident[item] = true;
+                excess += self.costs[item].kept as i64;
+            }
+        }
+
+        let sum = |wanted: bool, cost: fn(&Cost) -> u64| -> u64 {
+            self.costs.iter().zip(&resident).filter(|(_, is)| **is == wanted).map(|(item, _)| cost(item)).sum()
+        };
+        let kept = sum(true, |cost| cost.kept);
+        // The ring takes what nothing else can use, but no more than every streamed weight at once.
+        let ring = (budget - kept).min(ring.saturating_mul(2)).min(sum(false, |cost| cost.slot));
+        let link_seconds = self.costs.iter().zip(&resident).filter(|(_, is)| !**is).map(|(cost, _)| cost.link).sum();
+        let choice = |(item, &resident): (usize, &bool)| {
+            Choice { resident, packed: if resident { self.forms.resident[item] } else { self.forms.streamed[item] } }
+        };
+        let choices: Vec<_> = resident.iter().enumerate().map(choice).collect();
+        let seconds = pass_seconds(self.workload, &choices, ring);
+        (Plan { choices, ring, scratch: 0, peak: kept + ring, seconds }, link_seconds)
+    }
+
+    /// Streams at least `wanted` bytes of a class, or all of it, evenly over the compute. Returns how many.
+    fn spread(&self, class: &[(usize, f64)], wanted: u64, resident: &mut [bool]) -> u64 {
+        let mut left: u64 = class.iter().map(|&(item, _)| self.costs[item].kept).sum();
+        let mut streamed = 0;
+        for &(item, progress) in class {
+            let bytes = self.costs[item].kept;
+            left -= bytes;
+            let is_due = (streamed + bytes / 2) as f64 <= wanted as f64 * progress;
+            if streamed < wanted && (is_due || streamed + left < wanted) {
+                resident[item] = false;
+                streamed += bytes;
+            }
+        }
+        streamed
+    }
+}

@@ -1,0 +1,48 @@
+//! Predicts how long a plan takes, by following one link, one ring and one stream of compute.
+
+use super::{Choice, Workload};
+use std::collections::VecDeque;
+
+/// The first period fills the ring, and the last is the one that is timed.
+const PERIODS: usize = 3;
+
+/// The seconds that one period takes in the steady state.
+pub fn pass_seconds(workload: &Workload, choices: &[Choice], ring: u64) -> f64 {
+    let Workload { items, steps, link, unpacking, interference, .. } = workload;
+    // Each slot in use: where it starts, counted in bytes since the start and never wrapped, and when it is let go.
+    let mut slots = VecDeque::<(u64, f64)>::new();
+    let (mut cursor, mut link_free, mut now, mut period) = (0, 0.0_f64, 0.0_f64, 0.0);
+    let mut busy = 0.0;
+    for _ in 0..PERIODS {
+        let started = now;
+        busy = 0.0;
+        for step in steps {
+            let (item, choice) = (&items[step.item], choices[step.item]);
+            let compute = step.compute + if choice.packed { unpacking.seconds(item) } else { 0.0 };
+            if choice.resident {
+                now += compute;
+                continue;
+            }
+            let size = item.size(choice.packed);
+            let (slot, ring) = (size.slot.min(ring), ring.max(1));
+            if cursor % ring + slot > ring {
+                cursor = cursor.next_multiple_of(ring);
+            }
+            while let Some(&(start, released)) = slots.front()
+                && start + ring < cursor + slot
+            {
+                link_free = link_free.max(released + link.slack);
+                slots.pop_front();
+            }
+            let copy = link.seconds(size.moved);
+            link_free += copy;
+            busy += copy;
+            now = now.max(link_free) + compute + copy * interference;
+            slots.push_back((cursor, now));
+            cursor += slot;
+        }
+        period = now - started;
+    }
+    // A ring that holds a whole period would otherwise seem to run ahead of the link for ever.
+    period.max(busy)
+}

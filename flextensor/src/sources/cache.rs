@@ -1,0 +1,122 @@
+//! A folder of packed weights, one file each: the packed bytes, a label in JSON, and the label's length as a `u64`.
+
+use super::cargo::{Cargo, Supply};
+use super::file::{Caching, DataFile, Throttle};
+use super::home::{Extent, Home};
+use crate::codec::{Layout, PIECE, Shape};
+use crate::error::{Error, Result};
+use serde::{Deserialize, Serialize};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+
+const FORMAT: u32 = 1;
+const LONGEST_LABEL: u64 = 4 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Label {
+    format: u32,
+    /// The version of the checkpoint's file from which this was made.
+    source: [u64; 5],
+    shape: Shape,
+    /// Over the shape and the packed bytes.
+    checksum: u64,
+}
+
+#[derive(Clone)]
+pub struct Cache {
+    pub directory: PathBuf,
+    pub throttle: Option<Arc<Throttle>>,
+}
+
+/// A file that has been checked. It is opened for each fetch, since a model may have more weights than a process may
+/// have open files.
+pub struct Cached {
+    path: PathBuf,
+    identity: [u64; 5],
+    throttle: Option<Arc<Throttle>>,
+}
+
+impl Cached {
+    /// `None` if the file has been changed, replaced or removed since it was checked.
+    pub fn open(&self) -> Option<Extent> {
+        let file = DataFile::open(&self.path, Caching::Bypass, self.throttle.clone()).ok()?;
+        (file.identity().ok()? == self.identity).then(|| Extent::new(Arc::new(file), 0))
+    }
+}
+
+/// The packed form of a weight; `None` if it would save too little. A checkpoint's weights go through the cache.
+pub fn pack(raw: &Arc<Cargo>, layout: Layout, cache: Option<&Cache>) -> Result<Option<Arc<Cargo>>> {
+    let Some((cache, extent)) = cache.zip(raw.in_checkpoint()) else {
+        return Ok(raw.survey(layout)?.map(|shape| Cargo::packed(raw.clone(), shape, None)));
+    };
+    // The name leaves out the checkpoint's version, so a new entry replaces a stale one.
+    let checkpoint = std::path::absolute(extent.file.path()).map_err(Error::io("find", extent.file.path()))?;
+    let key = format!("{checkpoint:?} {} {} {:?}", extent.offset, raw.len, extent.conversion);
+    let path = cache.directory.join(format!("{:032x}.packed", xxh3_128(key.as_bytes())));
+    let source = extent.file.identity()?;
+    if let Some((shape, cached)) = cache.check(&path, source, raw.len) {
+        return Ok(Some(Cargo::packed(raw.clone(), shape, Some(cached))));
+    }
+    let Some(shape) = raw.survey(layout)? else { return Ok(None) };
+    let written = cache.write(&path, source, raw, &shape);
+    let cached = written.inspect_err(|error| tracing::warn!("a packed weight is not cached: {}", error.in_full()));
+    Ok(Some(Cargo::packed(raw.clone(), shape, cached.ok())))
+}
+
+impl Cache {
+    fn check(&self, path: &Path, source: [u64; 5], raw_bytes: usize) -> Option<(Shape, Cached)> {
+        let file = Arc::new(DataFile::open(path, Caching::Bypass, self.throttle.clone()).ok()?);
+        let (home, mut length) = (Home::File(Extent::new(file.clone(), 0)), [0; 8]);
+        let label_end = file.len().checked_sub(8)?;
+        home.read(label_end as usize, &mut length).ok()?;
+        let length = Some(u64::from_le_bytes(length)).filter(|length| *length <= LONGEST_LABEL)?;
+        let (packed_bytes, mut label) = (label_end.checked_sub(length)? as usize, vec![0; length as usize]);
+        home.read(packed_bytes, &mut label).ok()?;
+        let label: Label = serde_json::from_slice(&label).ok()?;
+        let is_current = label.format == FORMAT && label.source == source && label.shape.raw_bytes == raw_bytes;
+        if !is_current || label.shape.packed_bytes() != packed_bytes || checksum(&home, &label.shape).ok()? != label.checksum {
+            tracing::info!("{} is stale or damaged, and will be made again", path.display());
+            return None;
+        }
+        Some((label.shape, Cached { path: path.to_owned(), identity: file.identity().ok()?, throttle: self.throttle.clone() }))
+    }
+
+    fn write(&self, path: &Path, source: [u64; 5], raw: &Cargo, shape: &Shape) -> Result<Cached> {
+        std::fs::create_dir_all(&self.directory).map_err(Error::io("create", &self.directory))?;
+        let partial = tempfile::NamedTempFile::new_in(&self.directory).map_err(Error::io("write", path))?;
+        let (supply, len) = (Supply::Encoded(raw.raw_home(), Arc::new(shape.clone())), shape.packed_bytes());
+        let mut buffer = Vec::new();
+        for part in 0..supply.parts(len) {
+            supply.produce(len, part, &mut |offset, len, fill| {
+                buffer.resize(len, 0);
+                fill(&mut buffer)?;
+                partial.as_file().write_all_at(&buffer, offset as u64).map_err(Error::io("write", path))
+            })?;
+        }
+        let written = Home::File(Extent::new(Arc::new(DataFile::open(partial.path(), Caching::Keep, None)?), 0));
+        let label = Label { format: FORMAT, source, shape: shape.clone(), checksum: checksum(&written, shape)? };
+        let mut label = serde_json::to_vec(&label).map_err(Error::io("write", path))?;
+        label.extend((label.len() as u64).to_le_bytes());
+        let file = partial.as_file();
+        let finished = file.write_all_at(&label, len as u64).and_then(|()| file.sync_data());
+        finished.map_err(Error::io("write", path))?;
+        let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
+        let identity = DataFile::open(partial.path(), Caching::Keep, None)?.identity()?;
+        partial.persist(path).map_err(Error::io("write", path))?;
+        Ok(Cached { path: path.to_owned(), identity, throttle: self.throttle.clone() })
+    }
+}
+
+fn checksum(packed: &Home, shape: &Shape) -> Result<u64> {
+    let (mut hasher, len) = (Xxh3::new(), shape.packed_bytes());
+    hasher.update(&serde_json::to_vec(shape).unwrap_or_default());
+    for start in (0..len).step_by(PIECE) {
+        packed.lend(start, PIECE.min(len - start), |bytes| {
+            hasher.update(bytes);
+            Ok(())
+        })?;
+    }
+    Ok(hasher.digest())
+}

@@ -1,0 +1,130 @@
+//! The place from which a weight's bytes can always be had again.
+
+use super::file::DataFile;
+use super::memory::{Memory, PAGE, Span};
+use crate::error::Result;
+use std::any::Any;
+use std::cell::RefCell;
+use std::sync::Arc;
+use tch::{Device, Kind, Tensor};
+
+/// Bytes that an unaligned read passes through at a time. It stays in the processor's cache.
+const BOUNCE: usize = crate::codec::PIECE;
+/// libtorch converts this many elements without starting threads.
+const SERIAL_ELEMENTS: usize = 16 << 10;
+
+/// Host memory that holds a weight and never changes.
+pub trait HostBytes: Any + Send + Sync {
+    fn span(&self) -> Span;
+}
+
+impl HostBytes for Memory {
+    fn span(&self) -> Span {
+        self.span()
+    }
+}
+
+/// A change of dtype on the way from a file.
+#[derive(Debug, Clone, Copy)]
+pub struct Conversion {
+    pub from: Kind,
+    pub to: Kind,
+}
+
+/// A range of a file.
+#[derive(Clone)]
+pub struct Extent {
+    pub file: Arc<DataFile>,
+    pub offset: u64,
+    pub conversion: Option<Conversion>,
+    /// Reserves the range for as long as it lives.
+    pub lease: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+#[derive(Clone)]
+pub enum Home {
+    File(Extent),
+    Memory(Arc<dyn HostBytes>),
+}
+
+impl Home {
+    /// Fills `out` with the weight's bytes from `start` on. Both are whole elements.
+    pub fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
+        match self {
+            Self::Memory(memory) => {
+                // SAFETY: a home never changes, and `memory` keeps it alive.
+                out.copy_from_slice(unsafe { memory.span().part(start, out.len()).as_ref() });
+                Ok(())
+            }
+            Self::File(extent) => extent.read(start, out),
+        }
+    }
+
+    /// Lends `len` bytes from `start` on, at most a piece, with as little copying as the home allows.
+    pub fn lend(&self, start: usize, len: usize, take: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
+        match self {
+            // SAFETY: a home never changes, and `memory` keeps it alive.
+            Self::Memory(memory) => take(unsafe { memory.span().part(start, len).as_ref() }),
+            Self::File(extent) if extent.conversion.is_none() => extent.bounce(start, len, take),
+            Self::File(extent) => {
+                let mut converted = Memory::new(len)?;
+                extent.read(start, converted.as_mut())?;
+                take(converted.as_mut())
+            }
+        }
+    }
+}
+
+impl Extent {
+    pub fn new(file: Arc<DataFile>, offset: u64) -> Self {
+        Self { file, offset, conversion: None, lease: None }
+    }
+
+    fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
+        let Some(Conversion { from, to }) = self.conversion else {
+            if !self.file.is_direct() {
+                return self.file.read(self.offset + start as u64, out, out.len());
+            }
+            return (out.chunks_mut(BOUNCE).zip((start..).step_by(BOUNCE))).try_for_each(|(out, start)| {
+                self.bounce(start, out.len(), |bytes| {
+                    out.copy_from_slice(bytes);
+                    Ok(())
+                })
+            });
+        };
+        let (from_size, to_size) = (from.elt_size_in_bytes(), to.elt_size_in_bytes());
+        let count = BOUNCE / from_size;
+        for (out, first) in out.chunks_mut(count * to_size).zip((start / to_size..).step_by(count)) {
+            self.bounce(first * from_size, out.len() / to_size * from_size, |bytes| {
+                let mut pieces = bytes.chunks(SERIAL_ELEMENTS * from_size).zip(out.chunks_mut(SERIAL_ELEMENTS * to_size));
+                pieces.try_for_each(|(bytes, out)| convert(bytes, from, out, to))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Lends `len` bytes, at most `BOUNCE`, from `start` in the extent.
+    fn bounce(&self, start: usize, len: usize, take: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
+        thread_local!(static BUFFER: RefCell<Option<Memory>> = const { RefCell::new(None) });
+        BUFFER.with_borrow_mut(|buffer| {
+            let buffer = match buffer {
+                Some(buffer) => buffer.as_mut(),
+                None => buffer.insert(Memory::pages(BOUNCE + PAGE)?).as_mut(),
+            };
+            let offset = self.offset + start as u64;
+            let skew = offset as usize % PAGE;
+            self.file.read(offset - skew as u64, &mut buffer[..(skew + len).next_multiple_of(PAGE)], skew + len)?;
+            take(&buffer[skew..skew + len])
+        })
+    }
+}
+
+/// Converts with libtorch, so that the bits are those of `to_kind`.
+fn convert(bytes: &[u8], from: Kind, out: &mut [u8], to: Kind) -> Result<()> {
+    let count = [(bytes.len() / from.elt_size_in_bytes()) as i64];
+    // The file's bytes may be misaligned, so they are copied first.
+    let source = Tensor::f_from_data_size(bytes, &count, from)?;
+    // SAFETY: `out` holds `count` aligned elements, and outlives the tensor.
+    let mut target = unsafe { Tensor::f_from_blob(out.as_mut_ptr(), &count, &[1], to, Device::Cpu)? };
+    Ok(target.f_copy_(&source)?)
+}

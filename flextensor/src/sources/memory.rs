@@ -1,0 +1,97 @@
+//! Host memory of exact size, in huge pages where it is large enough.
+
+use crate::error::{Error, Result};
+use bytesize::ByteSize;
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+/// The alignment of direct I/O, in memory and in files.
+pub const PAGE: usize = 4096;
+const HUGE_PAGE: usize = 2 << 20;
+/// Smaller allocations come from the heap, where they do not each cost a page and a mapping.
+const SMALLEST_MAPPING: usize = 256 << 10;
+
+/// A range of memory that something else owns.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Span {
+    pub address: usize,
+    pub len: usize,
+}
+
+impl Span {
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset + len <= self.len, "a part lies inside its span");
+        Self { address: self.address + offset, len }
+    }
+
+    /// # Safety
+    ///
+    /// The span is host memory that is alive, and that nothing else touches while the slice is in use.
+    pub unsafe fn as_mut<'a>(self) -> &'a mut [u8] {
+        // SAFETY: by the contract.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.len) }
+    }
+
+    /// # Safety
+    ///
+    /// The span is host memory that is alive, and that nothing writes while the slice is in use.
+    pub unsafe fn as_ref<'a>(self) -> &'a [u8] {
+        // SAFETY: by the contract.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
+    }
+}
+
+/// Zeroed host memory, aligned to at least 64 bytes.
+pub struct Memory {
+    span: Span,
+    _owner: Owner,
+}
+
+#[expect(dead_code, reason = "held only to be dropped")]
+enum Owner {
+    Heap(Vec<u8>),
+    Mapping(MmapRaw),
+}
+
+impl Memory {
+    pub fn new(len: usize) -> Result<Self> {
+        if len >= SMALLEST_MAPPING {
+            return Self::pages(len);
+        }
+        let mut heap = vec![0; len + 64];
+        let address = (heap.as_mut_ptr() as usize).next_multiple_of(64);
+        Ok(Self { span: Span { address, len }, _owner: Owner::Heap(heap) })
+    }
+
+    /// Memory that starts on a page and shares none.
+    pub fn pages(len: usize) -> Result<Self> {
+        let huge = len / HUGE_PAGE * HUGE_PAGE;
+        let mapping = map(MmapOptions::new().len(len.max(1) + huge.min(HUGE_PAGE)), len)?;
+        let start = mapping.as_mut_ptr() as usize;
+        let address = if huge > 0 { start.next_multiple_of(HUGE_PAGE) } else { start };
+        // Only advice: without huge pages, reads are slower. The tail stays in small pages, so it is not rounded up.
+        let _ = mapping.advise(Advice::NoHugePage);
+        let _ = mapping.advise_range(Advice::HugePage, address - start, huge);
+        Ok(Self { span: Span { address, len }, _owner: Owner::Mapping(mapping) })
+    }
+
+    /// Address space of which only the pages that are touched take memory.
+    pub fn sparse(len: usize) -> Result<Self> {
+        let mapping = map(MmapOptions::new().len(len.max(1)).no_reserve_swap(), len)?;
+        let _ = mapping.advise(Advice::NoHugePage);
+        Ok(Self { span: Span { address: mapping.as_mut_ptr() as usize, len }, _owner: Owner::Mapping(mapping) })
+    }
+
+    pub fn span(&self) -> Span {
+        self.span
+    }
+
+    pub fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the memory is ours, and the borrow is exclusive.
+        unsafe { self.span.as_mut() }
+    }
+}
+
+fn map(options: &MmapOptions, len: usize) -> Result<MmapRaw> {
+    let refused = |error| Error::Device(format!("cannot allocate {} of host memory: {error}", ByteSize(len as u64)));
+    options.map_anon().map(MmapRaw::from).map_err(refused)
+}

@@ -1,0 +1,21 @@
+//! Where the bytes of weights are kept when they are not on the device: checkpoints, the spill file and host memory.
+
+mod cache;
+mod cargo;
+mod checkpoint;
+mod file;
+mod header;
+mod home;
+mod memory;
+mod pool;
+mod spill;
+
+pub use cache::{Cache, pack};
+pub use cargo::{Cargo, STRETCH, Supply};
+pub use checkpoint::{Catalog, Entry};
+pub use file::{Caching, DataFile, Throttle};
+pub use header::header_for;
+pub use home::{Conversion, Extent, Home, HostBytes};
+pub use memory::{Memory, PAGE, Span};
+pub use pool::{Batch, Job, Pool};
+pub use spill::Spill;
