@@ -184,7 +184,7 @@ impl Engine {
         let is_chosen = ids.iter().all(|&id| state.store.weights[id].label.on_demand);
         state.block_entries += 1;
         let (entry, is_sure) = (state.block_entries, state.order.is_sure());
-        if state.recorder.passes == 0 || ids.iter().any(|&id| state.store.weights[id].block.is_none()) {
+        if ids.iter().any(|&id| state.store.weights[id].block.as_ref().is_none_or(|(_, size)| *size > ids.len())) {
             state.name_block(name, ids);
         }
         let mut seen = rustc_hash::FxHashSet::default();
@@ -272,7 +272,7 @@ impl State {
         self.steering.replan(&mut self.store, |_, _| {}).inspect_err(|_| drop(self.steering.knowledge.groups.pop()))
     }
 
-    /// Files weights under a block, which goes by the path that they share. An inner block is entered later, and wins.
+    /// Files weights under a block, which goes by the path that they share.
     fn name_block(&mut self, name: &str, ids: &[usize]) {
         let mut paths = ids.iter().map(|&id| self.store.weights[id].label.name.split('.'));
         let mut shared: Vec<_> = paths.next().into_iter().flatten().collect();
@@ -282,6 +282,9 @@ impl State {
         }
         let path = shared.join(".");
         let block: Arc<str> = if path.is_empty() { name.into() } else { format!("{path}: {name}").into() };
-        ids.iter().for_each(|&id| self.store.weights[id].block = Some(block.clone()));
+        for &id in ids {
+            let known = &mut self.store.weights[id].block;
+            *known = known.take().filter(|(_, size)| *size <= ids.len()).or_else(|| Some((block.clone(), ids.len())));
+        }
     }
 }

@@ -60,7 +60,8 @@ impl State {
     /// The block that announced a weight, or else the module that has it.
     fn block_of(&self, id: usize) -> Option<&str> {
         let Weight { block, label, .. } = self.store.weights.get(id)?;
-        Some(block.as_deref().unwrap_or_else(|| label.name.rsplit_once('.').map_or(&label.name, |(module, _)| module)))
+        let module = || label.name.rsplit_once('.').map_or(&*label.name, |(module, _)| module);
+        Some(block.as_ref().map_or_else(module, |(name, _)| name))
     }
 
     fn blocks(&self, passes: &[&Pass], link_rate: f64) -> Vec<BlockTimes> {

@@ -183,9 +183,8 @@ impl Steering {
         let cost = changed.map(|(id, weight)| {
             let (choice, bytes) = (plan.choices[id], weight.label.len as f64);
             let is_encoded = choice.packed && weight.packed.as_ref().is_some_and(|packed| !packed.is_cached());
-            // A weight that was streamed would have been fetched anyway.
-            f64::from(u8::from(choice.resident && weight.choice.resident)) * bytes / workload.link.rate
-                + if is_encoded { bytes / PACKING_RATE } else { 0.0 }
+            // Fresh memory must be mapped and cleared, which about doubles the time of a load.
+            f64::from(u8::from(choice.resident)) * 2.0 * bytes / workload.link.rate + if is_encoded { bytes / PACKING_RATE } else { 0.0 }
         });
         cost.sum::<f64>() + (self.plan.ring + plan.ring) as f64 / workload.link.rate
     }

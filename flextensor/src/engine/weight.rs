@@ -52,8 +52,8 @@ pub struct Spot {
 pub struct Weight {
     pub label: Label,
     pub model: usize,
-    /// The block that last announced it.
-    pub block: Option<Arc<str>>,
+    /// The smallest block that has announced it, and how many weights that has.
+    pub block: Option<(Arc<str>, usize)>,
     /// `None` while the device has the only copy.
     pub raw: Option<Arc<Cargo>>,
     pub packed: Option<Arc<Cargo>>,

@@ -103,7 +103,7 @@ at::Tensor twin(const at::Tensor& like, c10::StorageImpl* storage, caffe2::TypeM
     auto tensor = on_storage(storage, dtype, like.sizes(), like.strides(), like.storage_offset());
     tensor._set_conj(like.is_conj());
     tensor._set_neg(like.is_neg());
-    tensor.unsafeGetTensorImpl()->set_wrapped_number(like.unsafeGetTensorImpl()->is_wrapped_number());
+    if (like.unsafeGetTensorImpl()->is_wrapped_number()) tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
     return tensor;
 }
 
