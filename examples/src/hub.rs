@@ -16,7 +16,9 @@ impl ProgressHandler for Bar {
     fn on_progress(&self, event: &ProgressEvent) {
         let ProgressEvent::Download(event) = event else { return };
         let (done, total) = match event {
-            DownloadEvent::Progress { files } => files.first().map_or((0, 0), |file| (file.bytes_completed, file.total_bytes)),
+            DownloadEvent::Progress { files } => {
+                files.first().map_or((0, 0), |file| (file.bytes_completed, file.total_bytes))
+            }
             DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. } => (*bytes_completed, *total_bytes),
             _ => return,
         };
@@ -56,9 +58,14 @@ pub fn locate(model: &str, others: &[&str]) -> Result<PathBuf> {
     };
     let found = found.with_context(|| failed("safetensors files"))?;
     if found.ends_with(INDEX) {
-        let index: serde_json::Value = serde_json::from_slice(&std::fs::read(&found)?).with_context(|| failed(INDEX))?;
-        let shards = index["weight_map"].as_object().into_iter().flat_map(|map| map.values()).filter_map(|shard| shard.as_str());
-        shards.collect::<BTreeSet<_>>().into_iter().try_for_each(|shard| fetch(shard).map(drop).with_context(|| failed(shard)))?;
+        let index: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(&found)?).with_context(|| failed(INDEX))?;
+        let shards =
+            index["weight_map"].as_object().into_iter().flat_map(|map| map.values()).filter_map(|shard| shard.as_str());
+        shards
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .try_for_each(|shard| fetch(shard).map(drop).with_context(|| failed(shard)))?;
     }
     Ok(found.parent().unwrap_or(&found).to_owned())
 }

@@ -96,12 +96,21 @@ impl<M: Offloadable> Loaded<M> {
 
 impl Offloading {
     /// Loads a model in the dtype `kind`, or else in that of its file.
-    pub fn load<M: Offloadable>(&self, budget: BudgetFlag, path: &Path, kind: Option<Kind>, new: impl FnOnce(&nn::Path) -> M) -> Result<Loaded<M>> {
+    pub fn load<M: Offloadable>(
+        &self,
+        budget: BudgetFlag,
+        path: &Path,
+        kind: Option<Kind>,
+        new: impl FnOnce(&nn::Path) -> M,
+    ) -> Result<Loaded<M>> {
         let Some(budget) = budget.0 else {
             ensure!(self.trace.is_none() && self.curve.is_none(), "--trace and --curve need a budget other than none");
             let device = self.device.unwrap_or_else(Device::cuda_if_available);
             if let Device::Cuda(index) = device {
-                ensure!((index as i64) < tch::Cuda::device_count(), "libtorch finds no cuda:{index}; is there an NVIDIA driver?");
+                ensure!(
+                    (index as i64) < tch::Cuda::device_count(),
+                    "libtorch finds no cuda:{index}; is there an NVIDIA driver?"
+                );
             }
             return Ok(Loaded::Plain(load_plainly(path, device, kind, new)?, device));
         };
@@ -124,7 +133,9 @@ impl Offloading {
 
     /// Writes the files that `--trace` and `--curve` ask for.
     pub fn export(&self, runtime: &Runtime) -> Result<()> {
-        let write = |path: &PathBuf, text| std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
+        let write = |path: &PathBuf, text| {
+            std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+        };
         self.trace.iter().try_for_each(|path| write(path, runtime.timeline().to_chrome_trace()))?;
         self.curve.iter().try_for_each(|path| write(path, runtime.curve().to_svg()))
     }

@@ -7,7 +7,8 @@ use std::fs::read_to_string;
 pub fn age() -> Result<f64> {
     let status = read_to_string("/proc/self/stat")?;
     // The 22nd field. The second is the program's name, which may hold spaces.
-    let started = status.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19)).context("no start time")?;
+    let started =
+        status.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19)).context("no start time")?;
     let uptime = read_to_string("/proc/uptime")?;
     let now: f64 = uptime.split_whitespace().next().context("no uptime")?.parse()?;
     Ok(now - started.parse::<f64>()? / rustix::param::clock_ticks_per_second() as f64)

@@ -16,7 +16,10 @@ struct Input {
 impl Parse for Input {
     fn parse(input: ParseStream) -> syn::Result<Self> {
         let usage = |error: syn::Error| {
-            syn::Error::new(error.span(), "expected a model's type and string literals: `patterns!(Model, \"layers.*\")`")
+            syn::Error::new(
+                error.span(),
+                "expected a model's type and string literals: `patterns!(Model, \"layers.*\")`",
+            )
         };
         let krate = input.parse()?;
         let model = input.parse().map_err(usage)?;

@@ -37,16 +37,20 @@ fn main() -> Result<()> {
     let bytes = std::fs::read(&arguments.image).with_context(unreadable)?;
     let image = imagenet::load_image_and_resize224_from_memory(&bytes).with_context(unreadable)?;
     let path = hub::locate(&arguments.model, &[])?;
-    let model = arguments.offloading.load(arguments.budget, &path, Some(Kind::Float), |vs| Opaque(resnet::resnet50(vs, 1000)))?;
+    let model = arguments
+        .offloading
+        .load(arguments.budget, &path, Some(Kind::Float), |vs| Opaque(resnet::resnet50(vs, 1000)))?;
 
     let began = Instant::now();
-    let logits = tch::no_grad(|| model.forward_t(&image.unsqueeze(0).to_device(model.device()), false)).to_device(Device::Cpu);
+    let logits =
+        tch::no_grad(|| model.forward_t(&image.unsqueeze(0).to_device(model.device()), false)).to_device(Device::Cpu);
     let seconds = began.elapsed().as_secs_f64();
 
     let best = imagenet::top(&logits.softmax(-1, Kind::Float), 5);
     let (report, mut out) = (model.runtime().map(|runtime| runtime.report()), std::io::stdout());
     if arguments.json {
-        let bytes: Vec<_> = Vec::<f32>::try_from(logits.view(-1))?.iter().flat_map(|logit| logit.to_le_bytes()).collect();
+        let bytes: Vec<_> =
+            Vec::<f32>::try_from(logits.view(-1))?.iter().flat_map(|logit| logit.to_le_bytes()).collect();
         let hash = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&bytes));
         writeln!(out, "{}", json!({ "classes": best, "logits_hash": hash, "pass_s": seconds, "report": report }))?;
     } else {

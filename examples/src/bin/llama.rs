@@ -49,7 +49,8 @@ struct Text {
 impl Text {
     fn new(folder: &Path) -> Result<Self> {
         let path = folder.join("tokenizer.json");
-        let tokenizer = tokenizers::from_file(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+        let tokenizer =
+            tokenizers::from_file(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
         Ok(Self { tokenizer, generated: Vec::new(), printed: 0 })
     }
 
@@ -63,7 +64,8 @@ impl Text {
         } else {
             prompt.to_owned()
         };
-        let encoded = self.tokenizer.encode(text.as_str(), &Default::default()).wait().map_err(|error| anyhow!("{error}"))?;
+        let encoded =
+            self.tokenizer.encode(text.as_str(), &Default::default()).wait().map_err(|error| anyhow!("{error}"))?;
         Ok(encoded[0].ids().iter().map(|&id| i64::from(id)).collect())
     }
 
@@ -95,7 +97,11 @@ fn main() -> Result<()> {
         None => (0..arguments.prompt_tokens.unwrap_or(0)).map(|index| index * 37 % 4000 + 100).collect(),
     };
     let highest = *prompt.iter().max().context("the prompt is empty")?;
-    ensure!(highest < shape.vocab_size, "the prompt has the token {highest}, but the vocabulary has only {}", shape.vocab_size);
+    ensure!(
+        highest < shape.vocab_size,
+        "the prompt has the token {highest}, but the vocabulary has only {}",
+        shape.vocab_size
+    );
 
     let model = arguments.offloading.load(arguments.budget, &folder, shape.kind()?, |vs| Llama::new(vs, &shape))?;
     let _no_grad = tch::no_grad_guard();

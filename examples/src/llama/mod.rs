@@ -87,7 +87,16 @@ impl Attention {
             (key, value) = (Tensor::cat(&[keys, key], 2), Tensor::cat(&[values, value], 2));
         }
         let is_grouped = query.size()[1] != key.size()[1];
-        let mixed = Tensor::scaled_dot_product_attention(&query, &key, &value, None::<Tensor>, 0.0, tokens > 1, None, is_grouped);
+        let mixed = Tensor::scaled_dot_product_attention(
+            &query,
+            &key,
+            &value,
+            None::<Tensor>,
+            0.0,
+            tokens > 1,
+            None,
+            is_grouped,
+        );
         *cache = Some((key, value));
         mixed.transpose(1, 2).reshape([batch, tokens, -1]).apply(&self.o_proj)
     }

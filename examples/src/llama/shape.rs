@@ -70,7 +70,10 @@ impl Shape {
     fn parse(text: &str) -> Result<Self> {
         let json: Value = serde_json::from_str(text)?;
         let model_type = &json["model_type"];
-        ensure!(model_type.is_null() || model_type == "llama", "its model_type is {model_type}, and only \"llama\" is implemented");
+        ensure!(
+            model_type.is_null() || model_type == "llama",
+            "its model_type is {model_type}, and only \"llama\" is implemented"
+        );
         for key in ["quantization_config", "sliding_window", "partial_rotary_factor", "rope_interleaved"] {
             let value = &json[key];
             ensure!(value.is_null() || *value == false || *value == 1.0, "{key} is not implemented");
@@ -79,7 +82,8 @@ impl Shape {
         let activation = shape.hidden_act.as_deref().unwrap_or("silu");
         ensure!(["silu", "swish"].contains(&activation), "the activation {activation} is not implemented");
         let (heads, groups) = (shape.num_attention_heads, shape.key_value_heads());
-        let sizes = [shape.vocab_size, shape.hidden_size, shape.intermediate_size, heads, groups, shape.head_dim.unwrap_or(1)];
+        let sizes =
+            [shape.vocab_size, shape.hidden_size, shape.intermediate_size, heads, groups, shape.head_dim.unwrap_or(1)];
         ensure!(sizes.iter().all(|size| (1..1 << 24).contains(size)), "a size is not between 1 and 16 million");
         ensure!((1..=4096).contains(&shape.num_hidden_layers), "num_hidden_layers is not between 1 and 4096");
         ensure!(heads % groups == 0, "num_key_value_heads does not divide num_attention_heads");
@@ -121,7 +125,10 @@ impl Shape {
 
     fn scaling(&self) -> Result<Scaling> {
         let Some(rope) = self.rope() else { return Ok(Scaling::None) };
-        ensure!(rope.partial_rotary_factor.is_none_or(|factor| factor == 1.0), "partial_rotary_factor is not implemented");
+        ensure!(
+            rope.partial_rotary_factor.is_none_or(|factor| factor == 1.0),
+            "partial_rotary_factor is not implemented"
+        );
         let need = |value: Option<f64>, name| value.with_context(|| format!("the rotary scaling lacks its {name}"));
         Ok(match rope.rope_type.as_deref().or(rope.r#type.as_deref()).unwrap_or("default") {
             "default" => Scaling::None,
@@ -138,7 +145,8 @@ impl Shape {
 
     /// The rotary embedding's angle for each position, for each pair in a head. On the CPU.
     pub fn frequencies(&self) -> Tensor {
-        let thetas = [&self.rope_scaling, &self.rope_parameters].map(|rope| rope.as_ref().and_then(|rope| rope.rope_theta));
+        let thetas =
+            [&self.rope_scaling, &self.rope_parameters].map(|rope| rope.as_ref().and_then(|rope| rope.rope_theta));
         let theta = thetas[0].or(thetas[1]).or(self.rope_theta).unwrap_or(10_000.0);
         let exponents = Tensor::arange_start_step(0, self.head_size(), 2, tch::kind::FLOAT_CPU) / self.head_size();
         let plain = Tensor::pow_scalar(theta, &exponents).reciprocal();

@@ -52,7 +52,8 @@ fn validate(function: Option<&Function>, mistakes: &mut Mistakes) {
         return mistakes.add(TokenStream::new(), "`#[offload_block]` belongs on a method with a body");
     };
     if sig.receiver().is_none() {
-        mistakes.add(&sig.ident, "a block finds its weights through `self`; without one, call `flextensor::block` instead");
+        mistakes
+            .add(&sig.ident, "a block finds its weights through `self`; without one, call `flextensor::block` instead");
     }
     if let Some(token) = &sig.constness {
         mistakes.add(token, "a block runs at run time; remove `const`");

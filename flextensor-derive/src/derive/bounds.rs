@@ -26,7 +26,9 @@ fn type_paths(ty: &syn::Type) -> Vec<&TypePath> {
 
 /// Whether `ty` names the type being derived, whose schema would then contain itself.
 pub fn recurses(ty: &syn::Type, name: &Ident) -> bool {
-    type_paths(ty).iter().any(|ty| ty.path.segments.last().is_some_and(|last| last.ident == *name || last.ident == "Self"))
+    type_paths(ty)
+        .iter()
+        .any(|ty| ty.path.segments.last().is_some_and(|last| last.ident == *name || last.ident == "Self"))
 }
 
 /// The user's generics, with `bound` on each parameter or associated type (`T::Layer`) that a visited field uses.

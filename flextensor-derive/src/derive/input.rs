@@ -1,7 +1,7 @@
 //! What the derive knows of a type, and the checks on its attributes.
 
-use crate::syntax::{crate_path, default_crate_path, key, member_name};
 use crate::mistakes::Mistakes;
+use crate::syntax::{crate_path, default_crate_path, key, member_name};
 use quote::ToTokens;
 use std::collections::HashSet;
 use syn::punctuated::Punctuated;
@@ -76,7 +76,13 @@ impl<'a> Model<'a> {
                 Vec::new()
             }
         };
-        Self { name: &item.ident, generics: &item.generics, krate: krate.unwrap_or_else(default_crate_path), bound, variants }
+        Self {
+            name: &item.ident,
+            generics: &item.generics,
+            krate: krate.unwrap_or_else(default_crate_path),
+            bound,
+            variants,
+        }
     }
 
     pub fn fields(&self) -> impl Iterator<Item = &Field<'a>> {

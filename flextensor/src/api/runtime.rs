@@ -57,7 +57,9 @@ impl Runtime {
         let driver: Arc<dyn devices::Device> = match device {
             Device::Cpu => Arc::new(Cpu::new(spill)),
             Device::Cuda(index) => Arc::new(open_cuda(index, &config, spill)?),
-            other => return Err(Error::Config(format!("{} is not supported; use the CPU or CUDA", device_name(other)))),
+            other => {
+                return Err(Error::Config(format!("{} is not supported; use the CPU or CUDA", device_name(other))));
+            }
         };
         // A GPU's weights are meant to be in RAM, unless the user has limited that.
         let caching = match (device != Device::Cpu && options.host_budget.is_none(), options.direct_io) {
@@ -89,7 +91,11 @@ impl Runtime {
     ///
     /// If the checkpoint cannot be read or does not fit the model, a pattern matches nothing, or the budget is too
     /// small.
-    pub fn load<M: Offloadable>(&self, checkpoint: impl Into<Checkpoint>, construct: impl FnOnce(&nn::Path<'_>) -> M) -> Result<Offloaded<M>> {
+    pub fn load<M: Offloadable>(
+        &self,
+        checkpoint: impl Into<Checkpoint>,
+        construct: impl FnOnce(&nn::Path<'_>) -> M,
+    ) -> Result<Offloaded<M>> {
         let open = |path: &Path| DataFile::open(path, self.0.caching, self.0.throttle.clone());
         let check = |inventory: &Inventory| self.check_patterns(inventory);
         let (model, vars, findings) = model::load(&self.adopter(), &checkpoint.into(), &open, construct, check)?;
@@ -231,7 +237,10 @@ impl Runtime {
 
 impl fmt::Debug for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Runtime").field("device", &self.0.device).field("config", &self.0.config).finish_non_exhaustive()
+        f.debug_struct("Runtime")
+            .field("device", &self.0.device)
+            .field("config", &self.0.config)
+            .finish_non_exhaustive()
     }
 }
 
@@ -247,7 +256,9 @@ fn limit(budget: Budget, device: &dyn devices::Device) -> Result<Limit> {
 fn open_cuda(index: usize, config: &Config, spill: Spill) -> Result<Cuda> {
     let context = cuda::Context::new(index)?;
     if tch::Cuda::device_count() <= index as i64 {
-        return Err(Error::Device(format!("the driver has cuda:{index}, but this libtorch cannot use it: it has no CUDA, or needs a newer driver")));
+        return Err(Error::Device(format!(
+            "the driver has cuda:{index}, but this libtorch cannot use it: it has no CUDA, or needs a newer driver"
+        )));
     }
     // libtorch sets its allocator up on first use.
     drop(tch::Tensor::f_empty([0], (tch::Kind::Uint8, Device::Cuda(index)))?);
@@ -256,9 +267,17 @@ fn open_cuda(index: usize, config: &Config, spill: Spill) -> Result<Cuda> {
         Budget::Auto => (host.free as f64 * HOST_SHARE) as u64,
         Budget::Bytes(bytes) => bytes,
         Budget::OfDevice(share) => (host.total as f64 * share) as u64,
-        Budget::OfWeights(_) => return Err(Error::Config("`host_budget` must be `auto`, a size or a share of the host's memory".into())),
+        Budget::OfWeights(_) => {
+            return Err(Error::Config("`host_budget` must be `auto`, a size or a share of the host's memory".into()));
+        }
     };
-    Cuda::new(context, Arc::new(cuda::Libtorch(index)), host_budget, config.options.pinned_memory.unwrap_or(true), spill)
+    Cuda::new(
+        context,
+        Arc::new(cuda::Libtorch(index)),
+        host_budget,
+        config.options.pinned_memory.unwrap_or(true),
+        spill,
+    )
 }
 
 /// Takes over a model that is in memory, with a runtime of its own. See [`Runtime::offload`].

@@ -159,7 +159,9 @@ pub fn encode_piece(isa: Isa, shape: &Shape, index: usize, piece: &[u8], sink: &
     if first + chunks == shape.chunks() {
         escapes.extend([0; PADDING]);
     }
-    for (offset, bytes) in [(shape.positions_at() + 4 * first, positions), (shape.escapes_at() + before as usize, escapes)] {
+    for (offset, bytes) in
+        [(shape.positions_at() + 4 * first, positions), (shape.escapes_at() + before as usize, escapes)]
+    {
         sink(offset, bytes.len(), &mut |out| {
             out.copy_from_slice(&bytes);
             Ok(())

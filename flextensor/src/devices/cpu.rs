@@ -74,13 +74,22 @@ fn read_in_place(extent: &Extent, cargo: &Cargo, into: Span) -> Option<(Vec<Job>
     let skew = extent.offset as usize % PAGE;
     let (start, needed) = (into.address.next_multiple_of(PAGE), skew + cargo.len);
     let pages = Span { address: start, len: needed.next_multiple_of(PAGE) };
-    if extent.conversion.is_some() || !skew.is_multiple_of(cargo.alignment) || start + pages.len > into.address + into.len {
+    if extent.conversion.is_some()
+        || !skew.is_multiple_of(cargo.alignment)
+        || start + pages.len > into.address + into.len
+    {
         return None;
     }
     let job = |at: usize| -> Job {
         let (extent, part) = (extent.clone(), pages.part(at, STRETCH.min(pages.len - at)));
         // SAFETY: the jobs' parts are disjoint, and `fetch`'s caller leaves the memory to them.
-        Box::new(move || extent.file.read(extent.offset - skew as u64 + at as u64, unsafe { part.as_mut() }, part.len.min(needed - at)))
+        Box::new(move || {
+            extent.file.read(
+                extent.offset - skew as u64 + at as u64,
+                unsafe { part.as_mut() },
+                part.len.min(needed - at),
+            )
+        })
     };
     Some(((0..pages.len).step_by(STRETCH).map(job).collect(), start + skew))
 }
@@ -95,7 +104,8 @@ impl Device for Cpu {
     }
 
     fn size(&self, len: usize) -> Size {
-        let slot = if len < SMALLEST_IN_PLACE { len.next_multiple_of(64) } else { len.next_multiple_of(PAGE) + 2 * PAGE };
+        let slot =
+            if len < SMALLEST_IN_PLACE { len.next_multiple_of(64) } else { len.next_multiple_of(PAGE) + 2 * PAGE };
         Size { moved: len as u64, kept: len as u64, slot: slot as u64 }
     }
 

@@ -6,7 +6,8 @@ use std::path::Path;
 
 /// The names of a cgroup's limit, its use, and the two keys in `memory.stat` for file cache that can be reclaimed.
 const VERSION_2: [&str; 4] = ["memory.max", "memory.current", "active_file", "inactive_file"];
-const VERSION_1: [&str; 4] = ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"];
+const VERSION_1: [&str; 4] =
+    ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"];
 
 pub fn host_memory() -> Capacity {
     under(Path::new("/"))
@@ -46,7 +47,9 @@ fn under(root: &Path) -> Capacity {
 
 /// The number after `key` in lines of keys and numbers.
 fn field(text: &str, key: &str) -> Option<u64> {
-    text.lines().map(str::split_whitespace).find_map(|mut words| (words.next()? == key).then(|| words.next()?.parse().ok())?)
+    text.lines()
+        .map(str::split_whitespace)
+        .find_map(|mut words| (words.next()? == key).then(|| words.next()?.parse().ok())?)
 }
 
 #[cfg(test)]
@@ -74,7 +77,10 @@ mod tests {
             ("sys/fs/cgroup/pod/job/memory.current", "5\n".into()),
             ("sys/fs/cgroup/pod/memory.max", format!("{}\n", 1024 * MIB)),
             ("sys/fs/cgroup/pod/memory.current", format!("{}\n", 1000 * MIB)),
-            ("sys/fs/cgroup/pod/memory.stat", format!("anon 1\ninactive_file {}\nactive_file {}\n", 800 * MIB, 100 * MIB)),
+            (
+                "sys/fs/cgroup/pod/memory.stat",
+                format!("anon 1\ninactive_file {}\nactive_file {}\n", 800 * MIB, 100 * MIB),
+            ),
         ]);
         assert_eq!((capacity.total, capacity.free), (1024 * MIB, 924 * MIB));
     }

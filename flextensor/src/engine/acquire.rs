@@ -152,14 +152,27 @@ impl Engine {
         true
     }
 
-    fn record(&self, state: &mut State, operands: &[impl Operand], prepared: &Preparation, asked: Stamp, arrived: Option<Stamp>) {
+    fn record(
+        &self,
+        state: &mut State,
+        operands: &[impl Operand],
+        prepared: &Preparation,
+        asked: Stamp,
+        arrived: Option<Stamp>,
+    ) {
         for id in operands.iter().map(Operand::id) {
             let transfer = prepared.transfers.iter().find(|(fetched, _)| *fetched == id);
             let bytes = transfer.and(state.store.weights[id].cargo()).map_or(0, |cargo| cargo.len as u64);
             state.recorder.visit(id, bytes, transfer.and_then(|(_, transfer)| transfer.times()));
         }
         let began = if prepared.is_empty() { asked.clone() } else { self.device.stamp() };
-        state.recorder.set_times(Times { asked, arrived, began, ended: None, unpacked_bytes: prepared.unpacked_bytes() });
+        state.recorder.set_times(Times {
+            asked,
+            arrived,
+            began,
+            ended: None,
+            unpacked_bytes: prepared.unpacked_bytes(),
+        });
     }
 
     pub fn wants_hints(&self) -> bool {
@@ -190,7 +203,8 @@ impl Engine {
         let mut seen = rustc_hash::FxHashSet::default();
         let hint = |&id: &usize| {
             let label = &state.store.weights[id].label;
-            (!label.by_rows && (if label.on_demand { is_chosen } else { !is_sure }) && seen.insert(id)).then_some(Hint { id, entry, on_demand: label.on_demand })
+            (!label.by_rows && (if label.on_demand { is_chosen } else { !is_sure }) && seen.insert(id))
+                .then_some(Hint { id, entry, on_demand: label.on_demand })
         };
         let hints: Vec<_> = ids.iter().filter_map(hint).take(MOST_HINTS).collect();
         if hints.is_empty() {

@@ -123,7 +123,8 @@ impl Store {
 
     /// Lays the packed operands out in the scratch, unless they are there already. `false` if they do not fit.
     fn plan_unpacks(&mut self, operands: &[impl Operand], preparation: &mut Preparation) -> Result<bool> {
-        let ids: SmallVec<[_; 2]> = operands.iter().map(Operand::id).filter(|&id| self.weights[id].choice.packed).collect();
+        let ids: SmallVec<[_; 2]> =
+            operands.iter().map(Operand::id).filter(|&id| self.weights[id].choice.packed).collect();
         self.device.compute_after(&self.scratch.fence)?;
         if ids.iter().all(|&id| self.unpacked_at(id).is_some()) {
             return Ok(true);
@@ -133,7 +134,9 @@ impl Store {
         for id in ids {
             let weight = &self.weights[id];
             let len = self.device.size(weight.label.len).slot as usize;
-            let Some((spot, cargo)) = weight.spot.as_ref().and_then(|spot| Some((spot, spot.packed.clone()?))) else { continue };
+            let Some((spot, cargo)) = weight.spot.as_ref().and_then(|spot| Some((spot, spot.packed.clone()?))) else {
+                continue;
+            };
             if offset + len > scratch.len {
                 self.scratch.contents.clear();
                 return Ok(false);

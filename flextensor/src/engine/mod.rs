@@ -28,19 +28,19 @@ use crate::devices::Device;
 use crate::error::{Error, Result};
 use crate::sources::{Cache, Home};
 use crate::torch::Tag;
-use std::any::Any;
-use tch::Tensor;
 use allowance::Allowance;
 use order::Order;
 use packer::Packer;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use prefetch::Window;
 use recorder::Recorder;
+use std::any::Any;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 use steering::Steering;
 use store::Store;
+use tch::Tensor;
 
 #[derive(Clone, Default)]
 pub struct Settings {

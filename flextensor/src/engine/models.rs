@@ -64,7 +64,8 @@ impl Engine {
         if !ids.is_empty() {
             state.models.push(Model { serial, weights: ids.len(), profile });
         }
-        state.steering.timed_left = self.settings.profiling_iters + if is_profiled { 0 } else { self.settings.discovery_iters };
+        state.steering.timed_left =
+            self.settings.profiling_iters + if is_profiled { 0 } else { self.settings.discovery_iters };
         state.recorder.is_timing = state.steering.wants_timing();
         self.wants_hints.store(true, Ordering::Relaxed);
         Ok(ids)
@@ -72,11 +73,19 @@ impl Engine {
 
     fn guess(&self, state: &State, ids: &[usize]) -> Vec<Step> {
         let labels = ids.iter().map(|&id| (id, &state.store.weights[id].label)).filter(|(_, label)| !label.by_rows);
-        labels.map(|(item, label)| Step { item, compute: label.len as f64 / self.device.traits().compute_rate }).collect()
+        labels
+            .map(|(item, label)| Step { item, compute: label.len as f64 / self.device.traits().compute_rate })
+            .collect()
     }
 
     /// Plans for the new weights, and loads those that should be there from the start.
-    fn settle(&self, state: &mut State, ids: &[usize], is_profiled: bool, progress: Option<&dyn Fn(u64, u64)>) -> Result<()> {
+    fn settle(
+        &self,
+        state: &mut State,
+        ids: &[usize],
+        is_profiled: bool,
+        progress: Option<&dyn Fn(u64, u64)>,
+    ) -> Result<()> {
         let State { steering, store, .. } = state;
         let report = |done, total| progress.iter().for_each(|progress| progress(done, total));
         let capacity = self.device.capacity()?;
@@ -95,7 +104,9 @@ impl Engine {
 
         let is_due = |&id: &usize| {
             let Weight { choice, spot, label, .. } = &store.weights[id];
-            choice.resident && spot.is_none() && (is_profiled || progress.is_some() || label.fixed == Some(Placement::Resident))
+            choice.resident
+                && spot.is_none()
+                && (is_profiled || progress.is_some() || label.fixed == Some(Placement::Resident))
         };
         let due: Vec<_> = ids.iter().copied().filter(is_due).collect();
         let (mut done, total) = (0, due.iter().map(|&id| store.weights[id].label.len as u64).sum());
@@ -111,9 +122,11 @@ impl Engine {
     /// The steps of a stored profile that fits. One that does not is noted, and the model runs without it.
     fn read_profile(&self, state: &mut State, wanted: &Stored, ids: &[usize]) -> Option<Vec<Step>> {
         let directory = self.settings.profile_dir.as_ref()?;
-        let by_name: FxHashMap<_, _> = ids.iter().map(|&id| (state.store.weights[id].label.name.as_str(), id)).collect();
+        let by_name: FxHashMap<_, _> =
+            ids.iter().map(|&id| (state.store.weights[id].label.name.as_str(), id)).collect();
         let resolve = |stored: Stored| {
-            let unknown = |name| Error::file(&wanted.path_in(directory), format!("is damaged: the model has no `{name}`"));
+            let unknown =
+                |name| Error::file(&wanted.path_in(directory), format!("is damaged: the model has no `{name}`"));
             let step = |(name, compute): &(String, f64)| {
                 Ok(Step { item: *by_name.get(name.as_str()).ok_or_else(|| unknown(name.clone()))?, compute: *compute })
             };
@@ -141,7 +154,9 @@ impl Engine {
 
     /// Stores the profile of one model, or of all. Failing to is noted, since the model works without.
     pub(super) fn save_profiles(&self, state: &mut State, only: Option<usize>) {
-        let Some(directory) = self.settings.profile_dir.as_ref().filter(|_| !self.settings.profile_read_only) else { return };
+        let Some(directory) = self.settings.profile_dir.as_ref().filter(|_| !self.settings.profile_read_only) else {
+            return;
+        };
         let measured = &state.steering.knowledge.profile;
         let (mut steps, _) = measured.period();
         if steps.is_empty() && state.store.counters.profiles_loaded == 0 {
@@ -153,13 +168,17 @@ impl Engine {
         for model in state.models.iter().filter(|model| only.is_none_or(|serial| serial == model.serial)) {
             let Some(mut stored) = model.profile.clone() else { continue };
             let weight = |step: &Step| state.store.weights.get(step.item).filter(|weight| weight.model == model.serial);
-            stored.steps = steps.iter().filter_map(|step| Some((weight(step)?.label.name.clone(), step.compute))).collect();
-            (stored.link_bytes_per_second, stored.unpack_bytes_per_second) = (measured.link.get(), measured.unpacking.get());
+            stored.steps =
+                steps.iter().filter_map(|step| Some((weight(step)?.label.name.clone(), step.compute))).collect();
+            (stored.link_bytes_per_second, stored.unpack_bytes_per_second) =
+                (measured.link.get(), measured.unpacking.get());
             if !stored.steps.is_empty() && !stored.is_superseded_in(directory) {
                 failures.extend(stored.write_to(directory).err());
             }
         }
-        failures.into_iter().for_each(|error| state.steering.note(format!("the profile is not saved: {}", error.in_full())));
+        failures
+            .into_iter()
+            .for_each(|error| state.steering.note(format!("the profile is not saved: {}", error.in_full())));
     }
 
     /// A weight's storage is gone.

@@ -81,7 +81,9 @@ impl Order {
     pub fn upcoming(&self, ahead: usize) -> Option<(usize, Evidence)> {
         match self.hints.get(ahead) {
             Some(hint) => Some((hint.id, Evidence::Announced)),
-            None => self.repeated(ahead - self.on_demand_hints).map(|id| (id, if self.records[id].doubt < DOUBTED { Evidence::Repeated } else { Evidence::Doubted })),
+            None => self
+                .repeated(ahead - self.on_demand_hints)
+                .map(|id| (id, if self.records[id].doubt < DOUBTED { Evidence::Repeated } else { Evidence::Doubted })),
         }
     }
 
@@ -137,7 +139,10 @@ impl Order {
                     self.records[expected].doubt = (self.records[expected].doubt + 2).min(2 * DOUBTED);
                 }
                 let is_kept = |earlier: &usize| *earlier > self.forgotten;
-                self.lag = after_pair.filter(is_kept).or(record.last.filter(is_kept)).map_or(lag, |earlier| position - earlier);
+                self.lag = after_pair
+                    .filter(is_kept)
+                    .or(record.last.filter(is_kept))
+                    .map_or(lag, |earlier| position - earlier);
             }
         }
         if self.history.len() > (8 * weights).max(4096).max(self.lag) {

@@ -42,7 +42,9 @@ impl Window {
             });
             let marked = weight.map(|_| id);
             // A failure here will come again, and be reported, if an operator does need the weight.
-            if weight.is_some_and(|weight| weight.spot.is_none() && weight.holds == 0) && !store.fetch(id, false).unwrap_or(false) {
+            if weight.is_some_and(|weight| weight.spot.is_none() && weight.holds == 0)
+                && !store.fetch(id, false).unwrap_or(false)
+            {
                 self.is_blocked = true;
                 return;
             }

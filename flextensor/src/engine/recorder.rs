@@ -116,7 +116,9 @@ impl Recorder {
 
     /// Notes the end of the last operator, if it is the one that used `id`.
     pub fn end(&mut self, id: usize, stamp: impl FnOnce() -> Stamp) {
-        if let Some(times) = self.visits.last_mut().filter(|visit| visit.id == id).and_then(|visit| visit.times.as_mut()) {
+        if let Some(times) =
+            self.visits.last_mut().filter(|visit| visit.id == id).and_then(|visit| visit.times.as_mut())
+        {
             times.ended = Some(stamp());
         }
     }
@@ -151,7 +153,8 @@ fn resolve(start: f64, order: u64, visits: &[Visit]) -> Option<Pass> {
                 None => times.ended.as_ref().unwrap_or(&times.began).seconds_since(origin)?,
             };
             (used.asked, used.unpacked_bytes) = (asked, times.unpacked_bytes);
-            [used.wait, used.unpack, used.compute] = [arrived - asked, began - arrived, ended - began].map(|span| span.max(0.0));
+            [used.wait, used.unpack, used.compute] =
+                [arrived - asked, began - arrived, ended - began].map(|span| span.max(0.0));
         }
         pass.uses.push(used);
     }

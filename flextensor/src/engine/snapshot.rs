@@ -127,7 +127,8 @@ impl Engine {
         let (outlook, _) = state.outlook();
         let more = (memory.budget_bytes + memory.weight_bytes / 4).min(outlook.ample_budget());
         let forecast = |budget| state.forecast(&outlook, period, budget).ok();
-        let with_more = (more > memory.budget_bytes).then(|| forecast(memory.budget_bytes).zip(forecast(more))).flatten();
+        let with_more =
+            (more > memory.budget_bytes).then(|| forecast(memory.budget_bytes).zip(forecast(more))).flatten();
         Report {
             device,
             verdict: crate::report::verdict(&memory, timing.as_ref(), self.device.traits().source, with_more),
@@ -146,7 +147,9 @@ impl Engine {
         let (under_way, mut activities) = (state.recorder.current(), Vec::new());
         for pass in state.steering.knowledge.profile.passes.iter().chain(&under_way) {
             for used in &pass.uses {
-                let (Some(weight), Some(block)) = (state.store.weights.get(used.id), state.block_of(used.id)) else { continue };
+                let (Some(weight), Some(block)) = (state.store.weights.get(used.id), state.block_of(used.id)) else {
+                    continue;
+                };
                 let (arrived, began) = (used.asked + used.wait, used.asked + used.wait + used.unpack);
                 let transfer = used.transfer.unwrap_or_default();
                 let spans = [
@@ -155,9 +158,15 @@ impl Engine {
                     (Track::Compute, began, used.compute),
                     (Track::Transfer, transfer[0], transfer[1] - transfer[0]),
                 ];
-                activities.extend(spans.into_iter().filter(|(.., seconds)| *seconds > 0.0).map(|(track, start, seconds)| {
-                    Activity { track, weight: weight.label.name.clone(), block: block.to_owned(), start: pass.start + start, seconds }
-                }));
+                activities.extend(spans.into_iter().filter(|(.., seconds)| *seconds > 0.0).map(
+                    |(track, start, seconds)| Activity {
+                        track,
+                        weight: weight.label.name.clone(),
+                        block: block.to_owned(),
+                        start: pass.start + start,
+                        seconds,
+                    },
+                ));
             }
         }
         Timeline::new(activities)

@@ -125,7 +125,14 @@ impl Steering {
         store.follow(&plan, progress)?;
         let count = |wanted: fn(&Choice) -> bool| plan.choices.iter().filter(|choice| wanted(choice)).count();
         let (resident, packed) = (count(|choice| choice.resident), count(|choice| choice.packed));
-        tracing::debug!(resident, packed, ring = plan.ring, peak = plan.peak, seconds = plan.seconds, "following a new plan");
+        tracing::debug!(
+            resident,
+            packed,
+            ring = plan.ring,
+            peak = plan.peak,
+            seconds = plan.seconds,
+            "following a new plan"
+        );
         store.counters.plans += 1;
         self.plan = plan;
         // The next passes show what the new plan costs.
@@ -152,7 +159,9 @@ impl Steering {
     /// it did. No operator may hold anything.
     pub fn review(&mut self, store: &mut Store, passes: Option<f64>) -> Result<bool> {
         self.review_is_due = false;
-        let streams = self.plan.ring > 0 || self.plan.scratch > 0 || store.weights.iter().any(|(_, weight)| !weight.choice.resident);
+        let streams = self.plan.ring > 0
+            || self.plan.scratch > 0
+            || store.weights.iter().any(|(_, weight)| !weight.choice.resident);
         if !streams && self.max_slowdown.is_none() {
             return Ok(false);
         }
@@ -164,11 +173,21 @@ impl Steering {
         let least_gain = now * if self.knowledge.profile.is_irregular() { LEAST_GAIN.1 } else { LEAST_GAIN.0 };
         let gain = now - plan.seconds;
         let is_better = match self.max_slowdown {
-            Some(slowdown) if now <= workload.compute_seconds() * (1.0 + slowdown) => plan.peak < self.plan.peak / 16 * 15,
+            Some(slowdown) if now <= workload.compute_seconds() * (1.0 + slowdown) => {
+                plan.peak < self.plan.peak / 16 * 15
+            }
             Some(slowdown) if plan.seconds <= workload.compute_seconds() * (1.0 + slowdown) => true,
             _ => gain > least_gain && gain * periods > self.cost_of_changing(store, &workload, &plan),
         };
-        tracing::trace!(now, best = plan.seconds, compute = workload.compute_seconds(), link = workload.link.rate, unpack = workload.unpacking.rate, age = self.age, "reviewed the plan");
+        tracing::trace!(
+            now,
+            best = plan.seconds,
+            compute = workload.compute_seconds(),
+            link = workload.link.rate,
+            unpack = workload.unpacking.rate,
+            age = self.age,
+            "reviewed the plan"
+        );
         self.consider_packing(store, &workload, plan.seconds.min(now), periods);
         self.reviews += 1;
         self.planning_time += began.elapsed();
@@ -184,7 +203,8 @@ impl Steering {
             let (choice, bytes) = (plan.choices[id], weight.label.len as f64);
             let is_encoded = choice.packed && weight.packed.as_ref().is_some_and(|packed| !packed.is_cached());
             // Fresh memory must be mapped and cleared, which about doubles the time of a load.
-            f64::from(u8::from(choice.resident)) * 2.0 * bytes / workload.link.rate + if is_encoded { bytes / PACKING_RATE } else { 0.0 }
+            f64::from(u8::from(choice.resident)) * 2.0 * bytes / workload.link.rate
+                + if is_encoded { bytes / PACKING_RATE } else { 0.0 }
         });
         cost.sum::<f64>() + (self.plan.ring + plan.ring) as f64 / workload.link.rate
     }

@@ -71,7 +71,8 @@ impl Store {
     pub fn adopt(&mut self, id: usize, buffer: Box<dyn Buffer>) {
         self.held += self.cost(&*buffer);
         let (address, place) = (buffer.span().address, Place::Own(self.device.adopt(buffer)));
-        self.weights[id].spot = Some(Spot { place, address, packed: None, transfer: None, fence: None, is_fresh: false });
+        self.weights[id].spot =
+            Some(Spot { place, address, packed: None, transfer: None, fence: None, is_fresh: false });
     }
 
     /// Starts to fetch a weight that has no spot. `false` if the ring has no room for it.
@@ -97,7 +98,8 @@ impl Store {
             self.ring.insert(offset, into.len, id);
         }
         let address = transfer.as_ref().map_or(0, |transfer| transfer.address());
-        self.weights[id].spot = Some(Spot { place, address, packed, transfer: transfer.clone().ok(), fence: None, is_fresh: true });
+        self.weights[id].spot =
+            Some(Spot { place, address, packed, transfer: transfer.clone().ok(), fence: None, is_fresh: true });
         if let Err(error) = transfer {
             self.discard(id)?;
             return Err(error);
@@ -181,12 +183,14 @@ impl Store {
         let is_misplaced = |(id, weight): &(usize, &Weight)| {
             let choice = plan.choices[*id];
             weight.spot.as_ref().is_some_and(|spot| {
-                let stays = if matches!(spot.place, Place::Own(_)) { choice.resident } else { !choice.resident && keeps_ring };
+                let stays =
+                    if matches!(spot.place, Place::Own(_)) { choice.resident } else { !choice.resident && keeps_ring };
                 !stays || spot.packed.is_some() != choice.packed
             })
         };
         let homeless = |weight: &Weight| if weight.raw.is_none() { weight.label.len as u64 } else { 0 };
-        let misplaced: Vec<_> = self.weights.iter().filter(is_misplaced).map(|(id, weight)| (id, homeless(weight))).collect();
+        let misplaced: Vec<_> =
+            self.weights.iter().filter(is_misplaced).map(|(id, weight)| (id, homeless(weight))).collect();
         let (mut done, total) = (0, misplaced.iter().map(|(_, bytes)| bytes).sum());
         for &(id, bytes) in misplaced.iter().filter(|(_, bytes)| *bytes > 0) {
             self.write_back(id)?;

@@ -48,7 +48,8 @@ impl Knowledge {
             fixed: weight.label.fixed,
             by_rows: weight.label.by_rows,
         };
-        let items = (0..store.weights.id_limit()).map(|id| store.weights.get(id).map_or_else(Item::default, item)).collect();
+        let items =
+            (0..store.weights.id_limit()).map(|id| store.weights.get(id).map_or_else(Item::default, item)).collect();
 
         let (mut link, mut unpacking) = (traits.link, traits.unpacking);
         link.rate = self.profile.link.get().unwrap_or(link.rate);

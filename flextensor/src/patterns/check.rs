@@ -117,7 +117,12 @@ const fn walk(pattern: &Pattern, model: &'static Schema, names: &mut Option<Name
     }
 }
 
-const fn has_name(pattern: &NamePattern, schema: &'static Schema, progress: Progress, names: &mut Option<Names>) -> bool {
+const fn has_name(
+    pattern: &NamePattern,
+    schema: &'static Schema,
+    progress: Progress,
+    names: &mut Option<Names>,
+) -> bool {
     if progress == 0 || matches!(schema, Schema::Empty) {
         return false;
     }

@@ -52,7 +52,8 @@ impl<'a> Selection<'a> {
     /// Fails on the first pattern that matches none of `names`.
     pub fn require_matches<'n>(&self, names: impl Iterator<Item = &'n Name> + Clone) -> Result<()> {
         let mut patterns = self.include.iter().chain(&self.exclude);
-        let Some((text, pattern)) = patterns.find(|(_, pattern)| !names.clone().any(|name| matches(pattern, name))) else {
+        let Some((text, pattern)) = patterns.find(|(_, pattern)| !names.clone().any(|name| matches(pattern, name)))
+        else {
             return Ok(());
         };
         let hint = match pattern {

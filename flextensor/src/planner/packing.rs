@@ -48,7 +48,8 @@ fn eligible_sets(workload: &Workload) -> Vec<Vec<bool>> {
         let saved = packable().filter(|item| (cap / 2 + 1..=*cap).contains(&item.size.slot));
         saved.map(|item| item.size.kept.saturating_sub(item.size(true).kept)).sum::<u64>() > *cap
     };
-    let set = |cap| workload.items.iter().map(move |item| item.packed.is_some() && !item.by_rows && item.size.slot <= cap);
+    let set =
+        |cap| workload.items.iter().map(move |item| item.packed.is_some() && !item.by_rows && item.size.slot <= cap);
     sizes.into_iter().filter(pays).take(2).map(|cap| set(cap).collect()).collect()
 }
 

@@ -143,9 +143,10 @@ impl<'a> Search<'a> {
         let items = &self.workload.items;
         let mut resident: Vec<_> = items.iter().map(|item| item.fixed != Some(Placement::Streamed)).collect();
         let kept = |&(item, _): &(usize, f64)| self.costs[item].kept;
-        let classes = self.classes.iter().map(|class| {
-            class.iter().copied().filter(|&(item, _)| !self.must_stay(item, cap)).collect::<Vec<_>>()
-        });
+        let classes = self
+            .classes
+            .iter()
+            .map(|class| class.iter().copied().filter(|&(item, _)| !self.must_stay(item, cap)).collect::<Vec<_>>());
         let classes: Vec<_> = classes.collect();
         let mut excess = classes.iter().flatten().map(kept).sum::<u64>() as i64 - room.min(i64::MAX as u64) as i64;
         for class in &classes {
@@ -169,8 +170,9 @@ impl<'a> Search<'a> {
         // The ring takes what nothing else can use, but no more than every streamed weight at once.
         let ring = (budget - kept).min(ring.saturating_mul(2)).min(sum(false, |cost| cost.slot));
         let link_seconds = self.costs.iter().zip(&resident).filter(|(_, is)| !**is).map(|(cost, _)| cost.link).sum();
-        let choice = |(item, &resident): (usize, &bool)| {
-            Choice { resident, packed: if resident { self.forms.resident[item] } else { self.forms.streamed[item] } }
+        let choice = |(item, &resident): (usize, &bool)| Choice {
+            resident,
+            packed: if resident { self.forms.resident[item] } else { self.forms.streamed[item] },
         };
         let choices: Vec<_> = resident.iter().enumerate().map(choice).collect();
         let seconds = pass_seconds(self.workload, &choices, ring);

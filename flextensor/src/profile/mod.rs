@@ -118,7 +118,11 @@ impl Profile {
     /// The passes of the current workload, the latest first.
     pub fn current(&self) -> Vec<&Pass> {
         let (is_irregular, last) = (self.is_irregular(), self.passes.back());
-        self.passes.iter().rev().take_while(|pass| is_irregular || last.is_some_and(|last| last.is_like(pass))).collect()
+        self.passes
+            .iter()
+            .rev()
+            .take_while(|pass| is_irregular || last.is_some_and(|last| last.is_like(pass)))
+            .collect()
     }
 
     /// One period of the current workload, and how many passes it spans.

@@ -33,7 +33,14 @@ impl Stored {
         weights.sort_unstable();
         weights.iter().for_each(|(name, len)| hasher.update(format!("{name}\0{len}\0").as_bytes()));
         let (model, device) = (format!("{:016x}", hasher.digest()), device.to_owned());
-        Self { format: FORMAT, model, device, link_bytes_per_second: None, unpack_bytes_per_second: None, steps: Vec::new() }
+        Self {
+            format: FORMAT,
+            model,
+            device,
+            link_bytes_per_second: None,
+            unpack_bytes_per_second: None,
+            steps: Vec::new(),
+        }
     }
 
     pub fn path_in(&self, directory: &Path) -> PathBuf {
@@ -67,7 +74,9 @@ impl Stored {
             Err("is a profile of another model".into())
         } else if found.device != self.device {
             Err(format!("is a profile of another device, {}", found.device))
-        } else if !rates.all(|rate| (1.0..1e16).contains(rate)) || !found.steps.iter().all(|(_, time)| (0.0..1e6).contains(time)) {
+        } else if !rates.all(|rate| (1.0..1e16).contains(rate))
+            || !found.steps.iter().all(|(_, time)| (0.0..1e6).contains(time))
+        {
             Err("is damaged: a time or rate is out of range".into())
         } else {
             Ok(found)

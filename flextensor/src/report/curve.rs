@@ -31,7 +31,11 @@ impl Axis {
     fn covering(values: impl Iterator<Item = f64>) -> Self {
         let most = values.fold(1e-6, f64::max);
         let power = 10_f64.powf((most / 7.0).log10().floor());
-        let step = [1.0, 2.0, 5.0].map(|digit| digit * power).into_iter().find(|step| most / step <= 7.0).unwrap_or(10.0 * power);
+        let step = [1.0, 2.0, 5.0]
+            .map(|digit| digit * power)
+            .into_iter()
+            .find(|step| most / step <= 7.0)
+            .unwrap_or(10.0 * power);
         Self { step, ticks: (most / step).ceil() as u32 }
     }
 
@@ -41,7 +45,9 @@ impl Axis {
 
     fn labels(&self) -> impl Iterator<Item = (f64, String)> {
         let decimals = (-self.step.log10().floor()).max(0.0) as usize;
-        (0..=self.ticks).map(|tick| f64::from(tick) * self.step).map(move |value| (value, format!("{value:.decimals$}")))
+        (0..=self.ticks)
+            .map(|tick| f64::from(tick) * self.step)
+            .map(move |value| (value, format!("{value:.decimals$}")))
     }
 }
 
@@ -61,7 +67,9 @@ impl Curve {
         let level = |y: f64, style: &str| format!(r#"<path d="M{LEFT} {y:.1}H{RIGHT}" {style}/>"#);
 
         let mut parts = vec![
-            format!(r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" width="{WIDTH}" height="{HEIGHT}" font-family="sans-serif" font-size="13">"#),
+            format!(
+                r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" width="{WIDTH}" height="{HEIGHT}" font-family="sans-serif" font-size="13">"#
+            ),
             format!(r#"<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>"#),
             text(LEFT, TOP - 20.0, "start", "Predicted time of a pass, ms"),
             text((LEFT + RIGHT) / 2.0, BOTTOM + 42.0, "middle", &format!("Budget, {unit}")),
@@ -73,16 +81,27 @@ impl Curve {
         if let Some(last) = self.points.last() {
             let floor = y(last.compute_seconds * 1e3);
             parts.push(level(floor, r##"stroke="#777" stroke-dasharray="5 4""##));
-            parts.push(text(LEFT + 6.0, floor + if floor > BOTTOM - 20.0 { -6.0 } else { 16.0 }, "start", "all resident"));
+            parts.push(text(
+                LEFT + 6.0,
+                floor + if floor > BOTTOM - 20.0 { -6.0 } else { 16.0 },
+                "start",
+                "all resident",
+            ));
         }
-        let line = self.points.iter().map(|point| format!("{:.1},{:.1}", x(budget(point)), y(point.pass_seconds * 1e3)));
+        let line =
+            self.points.iter().map(|point| format!("{:.1},{:.1}", x(budget(point)), y(point.pass_seconds * 1e3)));
         let line = line.collect::<Vec<_>>().join(" ");
         parts.push(format!(r##"<polyline points="{line}" fill="none" stroke="#1f6fb2" stroke-width="2.5"/>"##));
         if let Some(current) = &self.current {
             let (x, y) = (x(budget(current)), y(current.pass_seconds * 1e3));
             let (offset, anchor) = if x > RIGHT - 150.0 { (-8.0, "end") } else { (8.0, "start") };
             parts.push(format!(r##"<circle cx="{x:.1}" cy="{y:.1}" r="5" fill="#d1495b"/>"##));
-            parts.push(text(x + offset, y - 10.0, anchor, &format!("this budget: {:.1} ms", current.pass_seconds * 1e3)));
+            parts.push(text(
+                x + offset,
+                y - 10.0,
+                anchor,
+                &format!("this budget: {:.1} ms", current.pass_seconds * 1e3),
+            ));
         }
         parts.join("\n") + "\n</svg>\n"
     }

@@ -9,7 +9,12 @@ const MOST_ROWS: usize = 16;
 const MOST_NAMES: usize = 4;
 
 /// `with_more` holds the forecasts for this budget and for a larger one.
-pub fn verdict(memory: &Memory, timing: Option<&Timing>, source: &str, with_more: Option<(Forecast, Forecast)>) -> String {
+pub fn verdict(
+    memory: &Memory,
+    timing: Option<&Timing>,
+    source: &str,
+    with_more: Option<(Forecast, Forecast)>,
+) -> String {
     if memory.resident_weight_bytes == memory.weight_bytes && memory.packed_weight_bytes == 0 {
         return "Every weight is resident, so more memory would not make it faster.".into();
     }
@@ -18,12 +23,16 @@ pub fn verdict(memory: &Memory, timing: Option<&Timing>, source: &str, with_more
     };
     let percent = |seconds: f64| (100.0 * seconds / timing.pass_seconds).round();
     let limit = match (percent(timing.wait_seconds), percent(timing.unpack_seconds)) {
-        (wait, unpack) if wait >= 10.0 && wait >= unpack => format!("Waiting for weights from {source} takes {wait}% of a pass"),
+        (wait, unpack) if wait >= 10.0 && wait >= unpack => {
+            format!("Waiting for weights from {source} takes {wait}% of a pass")
+        }
         (_, unpack) if unpack >= 10.0 => format!("Unpacking weights takes {unpack}% of a pass"),
         _ => format!("Compute takes {}% of a pass", percent(timing.compute_seconds)),
     };
     match with_more.map(|(now, more)| (now.pass_seconds / more.pass_seconds, more.budget_bytes - now.budget_bytes)) {
-        Some((factor, bytes)) if factor >= 1.05 => format!("{limit}; {} more would make it {factor:.1}× as fast.", ByteSize(bytes)),
+        Some((factor, bytes)) if factor >= 1.05 => {
+            format!("{limit}; {} more would make it {factor:.1}× as fast.", ByteSize(bytes))
+        }
         _ => format!("{limit}; more memory would buy little."),
     }
 }
@@ -67,18 +76,26 @@ impl Display for Report {
         let size = |bytes| ByteSize(bytes).to_string();
         writeln!(f, "{}, budget {}", self.device, size(memory.budget_bytes))?;
         let (resident, streamed) = (memory.resident_weight_bytes, memory.weight_bytes - memory.resident_weight_bytes);
-        write!(f, "  weights   {}: {} resident, {} streamed", size(memory.weight_bytes), size(resident), size(streamed))?;
+        write!(
+            f,
+            "  weights   {}: {} resident, {} streamed",
+            size(memory.weight_bytes),
+            size(resident),
+            size(streamed)
+        )?;
         if memory.packed_weight_bytes > 0 {
             write!(f, "; {} of them packed", size(memory.packed_weight_bytes))?;
         }
         let [held, own, ring, scratch, peak] =
-            [memory.held_bytes, memory.resident_bytes, memory.ring_bytes, memory.scratch_bytes, memory.peak_held_bytes].map(size);
+            [memory.held_bytes, memory.resident_bytes, memory.ring_bytes, memory.scratch_bytes, memory.peak_held_bytes]
+                .map(size);
         writeln!(f, "\n  held      {held}: {own} resident, {ring} ring, {scratch} scratch; peak {peak}")?;
         write!(f, "  besides   {} working memory", size(memory.working_bytes))?;
         if memory.host_bytes > 0 {
             write!(f, ", {} on the host", size(memory.host_bytes))?;
         }
-        let [streamed, loaded, spilled] = [counters.streamed_bytes, counters.loaded_bytes, counters.spilled_bytes].map(size);
+        let [streamed, loaded, spilled] =
+            [counters.streamed_bytes, counters.loaded_bytes, counters.spilled_bytes].map(size);
         write!(f, "\n  moved     {streamed} streamed, {loaded} loaded, {spilled} spilled")?;
         writeln!(f, "; {} prefetches, {} demand loads", counters.prefetches, counters.demand_loads)?;
         if let Some(timing) = &self.timing {

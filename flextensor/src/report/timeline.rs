@@ -37,7 +37,8 @@ impl Timeline {
         let origin = self.0.first().map_or(0.0, |first| first.start);
         let slice = |activity: &Activity| {
             // Whole nanoseconds, which is what viewers keep, so that slices that touch do not come to overlap.
-            let [start, end] = [activity.start, activity.start + activity.seconds].map(|at| ((at - origin) * 1e9).round());
+            let [start, end] =
+                [activity.start, activity.start + activity.seconds].map(|at| ((at - origin) * 1e9).round());
             let is_free = |&(track, busy_until): &(Track, f64)| track == activity.track && busy_until <= start;
             let row = rows.iter().position(is_free).unwrap_or_else(|| {
                 rows.push((activity.track, 0.0));

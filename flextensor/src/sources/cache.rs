@@ -76,11 +76,17 @@ impl Cache {
         home.read(packed_bytes, &mut label).ok()?;
         let label: Label = serde_json::from_slice(&label).ok()?;
         let is_current = label.format == FORMAT && label.source == source && label.shape.raw_bytes == raw_bytes;
-        if !is_current || label.shape.packed_bytes() != packed_bytes || checksum(&home, &label.shape).ok()? != label.checksum {
+        if !is_current
+            || label.shape.packed_bytes() != packed_bytes
+            || checksum(&home, &label.shape).ok()? != label.checksum
+        {
             tracing::info!("{} is stale or damaged, and will be made again", path.display());
             return None;
         }
-        Some((label.shape, Cached { path: path.to_owned(), identity: file.identity().ok()?, throttle: self.throttle.clone() }))
+        Some((
+            label.shape,
+            Cached { path: path.to_owned(), identity: file.identity().ok()?, throttle: self.throttle.clone() },
+        ))
     }
 
     fn write(&self, path: &Path, source: [u64; 5], raw: &Cargo, shape: &Shape) -> Result<Cached> {

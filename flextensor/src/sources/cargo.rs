@@ -24,7 +24,11 @@ pub struct Cargo {
 enum Origin {
     Raw(Mutex<Home>),
     /// Without a cache, or once the cache is gone, the raw form is encoded on the way.
-    Packed { raw: Arc<Cargo>, shape: Shape, cached: Option<Cached> },
+    Packed {
+        raw: Arc<Cargo>,
+        shape: Shape,
+        cached: Option<Cached>,
+    },
 }
 
 /// Where one fetch gets its bytes.
@@ -123,7 +127,8 @@ impl Supply {
         let job = |part| -> Job {
             let supply = self.clone();
             // SAFETY: by the contract, and parts do not overlap.
-            let mut sink = move |at, len, fill: &mut dyn FnMut(&mut [u8]) -> _| fill(unsafe { into.part(at, len).as_mut() });
+            let mut sink =
+                move |at, len, fill: &mut dyn FnMut(&mut [u8]) -> _| fill(unsafe { into.part(at, len).as_mut() });
             Box::new(move || supply.produce(into.len, part, &mut sink))
         };
         (0..self.parts(into.len)).map(job).collect()

@@ -42,7 +42,9 @@ impl Catalog {
         let files = if is_folder { files_in(path)? } else { vec![path.to_owned()] };
         let mut catalog = Self { entries: FxHashMap::default() };
         match &files[..] {
-            [index] if index.extension().is_some_and(|extension| extension == "json") => catalog.add_shards(index, open)?,
+            [index] if index.extension().is_some_and(|extension| extension == "json") => {
+                catalog.add_shards(index, open)?
+            }
             files => files.iter().try_for_each(|file| catalog.add(file, open, |_| true))?,
         }
         Ok(catalog)
@@ -56,7 +58,10 @@ impl Catalog {
         for (name, info) in tensors.into_iter().filter(|(name, _)| is_wanted(name)) {
             if let Some(other) = self.entries.get(&name) {
                 let other = other.extent.file.path().display();
-                return Err(Error::file(path, format!("and {other} both hold `{name}`; name the file or index to load")));
+                return Err(Error::file(
+                    path,
+                    format!("and {other} both hold `{name}`; name the file or index to load"),
+                ));
             }
             let extent = Extent::new(file.clone(), data_start + info.data_offsets.0 as u64);
             let shape = info.shape.iter().map(|&size| size as i64).collect();
@@ -79,7 +84,9 @@ impl Catalog {
             self.add(&index.with_file_name(shard), open, |name| weight_map.get(name) == Some(shard))?;
         }
         match weight_map.iter().find(|(name, _)| !self.entries.contains_key(*name)) {
-            Some((name, shard)) => Err(Error::file(index, format!("places `{name}` in {shard}, which does not hold it"))),
+            Some((name, shard)) => {
+                Err(Error::file(index, format!("places `{name}` in {shard}, which does not hold it")))
+            }
             None => Ok(()),
         }
     }
@@ -97,9 +104,15 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let names: BTreeSet<_> = entries.iter().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     // Hidden files are other programs' notes, such as the `._` files of macOS.
     let ending = |end: &str| -> Vec<_> {
-        names.iter().filter(|name| name.ends_with(end) && !name.starts_with('.')).map(|name| folder.join(name)).collect()
+        names
+            .iter()
+            .filter(|name| name.ends_with(end) && !name.starts_with('.'))
+            .map(|name| folder.join(name))
+            .collect()
     };
-    if let Some(usual) = ["model.safetensors", "model.safetensors.index.json"].into_iter().find(|name| names.contains(*name)) {
+    if let Some(usual) =
+        ["model.safetensors", "model.safetensors.index.json"].into_iter().find(|name| names.contains(*name))
+    {
         return Ok(vec![folder.join(usual)]);
     }
     match (ending(INDEX), ending(".safetensors")) {

@@ -55,7 +55,8 @@ pub struct DataFile {
 impl DataFile {
     pub fn open(path: &Path, caching: Caching, throttle: Option<Arc<Throttle>>) -> Result<Self> {
         // Without the flag, opening a pipe would wait for a writer.
-        let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, rustix::fs::Mode::empty());
+        let file =
+            rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, rustix::fs::Mode::empty());
         let file = File::from(file.map_err(Error::io("open", path))?);
         if !file.metadata().map_err(Error::io("read", path))?.is_file() {
             return Err(Error::file(path, "is not a regular file"));

@@ -57,7 +57,9 @@ pub fn read(file: &Arc<DataFile>) -> Result<(Metadata, u64)> {
     let metadata: Metadata = serde_json::from_slice(&header).map_err(invalid)?;
     match data_start.saturating_add(metadata.data_len() as u64) {
         expected if len < expected => Err(cut_short(expected)),
-        expected if len > expected => Err(Error::file(path, format!("has {len} bytes, but its header accounts for {expected}"))),
+        expected if len > expected => {
+            Err(Error::file(path, format!("has {len} bytes, but its header accounts for {expected}")))
+        }
         _ => Ok((metadata, data_start)),
     }
 }
@@ -66,7 +68,9 @@ pub fn read(file: &Arc<DataFile>) -> Result<(Metadata, u64)> {
 fn what_else(start: &[u8]) -> &'static str {
     match start {
         [] => "is empty, as after a failed download",
-        _ if start.starts_with(b"version https://git-lfs") => "is a Git LFS pointer, not the weights; run `git lfs pull`",
+        _ if start.starts_with(b"version https://git-lfs") => {
+            "is a Git LFS pointer, not the weights; run `git lfs pull`"
+        }
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => "is a PyTorch pickle or archive; convert it to safetensors",
         [b'G', b'G', b'U', b'F', ..] => "is a GGUF file; only safetensors can be loaded",
         _ if start.iter().all(|byte| *byte == 0) => "starts with zeros, as after an unfinished download",

@@ -96,7 +96,8 @@ impl Extent {
         let count = BOUNCE / from_size;
         for (out, first) in out.chunks_mut(count * to_size).zip((start / to_size..).step_by(count)) {
             self.bounce(first * from_size, out.len() / to_size * from_size, |bytes| {
-                let mut pieces = bytes.chunks(SERIAL_ELEMENTS * from_size).zip(out.chunks_mut(SERIAL_ELEMENTS * to_size));
+                let mut pieces =
+                    bytes.chunks(SERIAL_ELEMENTS * from_size).zip(out.chunks_mut(SERIAL_ELEMENTS * to_size));
                 pieces.try_for_each(|(bytes, out)| convert(bytes, from, out, to))
             })?;
         }

@@ -152,7 +152,13 @@ impl Pool {
     }
 
     /// Queues `jobs`, and `last` to follow them. With `metered`, they count as reads of that many bytes.
-    pub fn submit(&self, mut jobs: Vec<Job>, mut last: Option<Job>, urgent: bool, metered: Option<usize>) -> Arc<Batch> {
+    pub fn submit(
+        &self,
+        mut jobs: Vec<Job>,
+        mut last: Option<Job>,
+        urgent: bool,
+        metered: Option<usize>,
+    ) -> Arc<Batch> {
         if jobs.is_empty() {
             jobs.extend(last.take());
         }
@@ -166,7 +172,11 @@ impl Pool {
         self.start();
         let mut queue = self.queue.batches.lock();
         for _ in 0..count {
-            if urgent { queue.0.push_front(batch.clone()) } else { queue.0.push_back(batch.clone()) }
+            if urgent {
+                queue.0.push_front(batch.clone())
+            } else {
+                queue.0.push_back(batch.clone())
+            }
             self.queue.filled.notify_one();
         }
         batch

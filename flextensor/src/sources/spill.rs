@@ -50,14 +50,18 @@ impl Spill {
             rustix::fs::statfs(directory).is_ok_and(|system| ![TMPFS, RAMFS].contains(&(system.f_type as u64)))
         };
         let (file, directory) = match &self.directory {
-            Some(directory) => {
-                (tempfile::tempfile_in(directory).map_err(Error::io("create a spill file in", directory))?, directory.clone())
-            }
+            Some(directory) => (
+                tempfile::tempfile_in(directory).map_err(Error::io("create a spill file in", directory))?,
+                directory.clone(),
+            ),
             None => {
-                let usual = [Some(std::env::temp_dir()), Some("/var/tmp".into()), std::env::home_dir(), Some(".".into())];
+                let usual =
+                    [Some(std::env::temp_dir()), Some("/var/tmp".into()), std::env::home_dir(), Some(".".into())];
                 let mut on_disk = usual.into_iter().flatten().filter(is_on_disk);
                 let nowhere = || Error::Config("no temporary folder is on a disk; name one with `spill_dir`".into());
-                on_disk.find_map(|directory| Some((tempfile::tempfile_in(&directory).ok()?, directory))).ok_or_else(nowhere)?
+                on_disk
+                    .find_map(|directory| Some((tempfile::tempfile_in(&directory).ok()?, directory)))
+                    .ok_or_else(nowhere)?
             }
         };
         Ok(Arc::new(DataFile::private(file, &directory.join("(spill file)"), Caching::Bypass, self.throttle.clone())))

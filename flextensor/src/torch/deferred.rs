@@ -57,7 +57,9 @@ pub fn record<T>(construct: impl FnOnce() -> T) -> Result<(T, Tape)> {
         }
     }
     if is_on() {
-        return Err(Error::Model("a constructor that `load` runs cannot load another model; load that one first".into()));
+        return Err(Error::Model(
+            "a constructor that `load` runs cannot load another model; load that one first".into(),
+        ));
     }
     set_on(true);
     let _recorder = Recorder;

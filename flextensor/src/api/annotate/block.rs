@@ -45,7 +45,11 @@ impl Block {
             is_wanted.then_some(ids)
         };
         let ids = gather(uses).and_then(|ids| Some((ids, gather(chooses_among)?)));
-        Self(keeper.zip(ids).and_then(|(engine, (ids, choices))| engine.enter_block(name, &ids, &choices).map(|entry| (engine, entry))))
+        Self(
+            keeper.zip(ids).and_then(|(engine, (ids, choices))| {
+                engine.enter_block(name, &ids, &choices).map(|entry| (engine, entry))
+            }),
+        )
     }
 }
 

@@ -127,7 +127,8 @@ impl<K: Display, T: Offloadable, S> Offloadable for HashMap<K, T, S> {
 }
 
 impl<K, T: Described> Described for BTreeMap<K, T> {
-    const SCHEMA: &'static Schema = &if matches!(T::SCHEMA, Schema::Empty) { Schema::Empty } else { Schema::Map(T::SCHEMA) };
+    const SCHEMA: &'static Schema =
+        &if matches!(T::SCHEMA, Schema::Empty) { Schema::Empty } else { Schema::Map(T::SCHEMA) };
 }
 
 impl<K, T: Described, S> Described for HashMap<K, T, S> {

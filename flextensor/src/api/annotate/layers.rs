@@ -68,7 +68,8 @@ impl Offloadable for nn::Embedding {
 }
 
 impl Described for nn::Embedding {
-    const SCHEMA: &'static Schema = &Schema::Module { class: "tch::nn::Embedding", fields: &[("weight", &Schema::Tensor)] };
+    const SCHEMA: &'static Schema =
+        &Schema::Module { class: "tch::nn::Embedding", fields: &[("weight", &Schema::Tensor)] };
 }
 
 /// Its variables go by their own names, module by module in the order of their creation.
@@ -79,7 +80,8 @@ impl Offloadable for nn::VarStore {
         }
         let variables = self.variables_.lock().unwrap_or_else(PoisonError::into_inner);
         let identity = |tensor: &Tensor| Facts::of(tensor).map(|facts| facts.identity);
-        let ranks: FxHashMap<_, _> = variables.trainable_variables.iter().map(|var| identity(&var.tensor)).zip(0..).collect();
+        let ranks: FxHashMap<_, _> =
+            variables.trainable_variables.iter().map(|var| identity(&var.tensor)).zip(0..).collect();
         let rank = |tensor: &Tensor| ranks.get(&identity(tensor)).copied().unwrap_or(usize::MAX);
         let mut named: Vec<_> = (variables.named_variables.iter())
             .map(|(name, tensor)| (name.rsplit_once('.').unwrap_or(("", name)), rank(tensor), name, tensor))
@@ -88,9 +90,11 @@ impl Offloadable for nn::VarStore {
         for &((module, _), rank, ..) in &named {
             module_ranks.entry(module).and_modify(|least| *least = rank.min(*least)).or_insert(rank);
         }
-        named.sort_by_cached_key(|&((module, leaf), rank, ..)| match LAYER_TENSORS.iter().position(|known| *known == leaf) {
-            Some(position) => (module_ranks[module], module, position, leaf),
-            None => (rank, module, 0, leaf),
+        named.sort_by_cached_key(|&((module, leaf), rank, ..)| {
+            match LAYER_TENSORS.iter().position(|known| *known == leaf) {
+                Some(position) => (module_ranks[module], module, position, leaf),
+                None => (rank, module, 0, leaf),
+            }
         });
         named.into_iter().for_each(|(.., name, tensor)| visitor.variable(name, tensor));
     }

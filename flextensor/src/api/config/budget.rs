@@ -33,9 +33,10 @@ pub enum Budget {
 impl Budget {
     pub(crate) fn checked(self) -> Result<Self> {
         match self {
-            Self::OfDevice(share) if !(share > 0.0 && share <= 1.0) => {
-                Err(Error::Config(format!("a budget must be over 0% and at most 100% of the device, not {}%", share * 100.0)))
-            }
+            Self::OfDevice(share) if !(share > 0.0 && share <= 1.0) => Err(Error::Config(format!(
+                "a budget must be over 0% and at most 100% of the device, not {}%",
+                share * 100.0
+            ))),
             Self::OfWeights(share) if !(share > 0.0 && share.is_finite()) => {
                 Err(Error::Config(format!("a budget must be over 0% of the weights, not {}%", share * 100.0)))
             }
@@ -57,7 +58,8 @@ impl FromStr for Budget {
             None if lower == "auto" => Some(Self::Auto),
             None => lower.parse::<ByteSize>().ok().map(|size| Self::Bytes(size.0)),
         };
-        let usage = || Error::Config(format!("`{text}` is not a budget; write `auto`, `8GiB`, `50%` or `25% of weights`"));
+        let usage =
+            || Error::Config(format!("`{text}` is not a budget; write `auto`, `8GiB`, `50%` or `25% of weights`"));
         budget.ok_or_else(usage)?.checked()
     }
 }

@@ -198,7 +198,10 @@ impl Config {
     }
 
     pub(crate) fn selection(&self) -> Result<Selection<'_>> {
-        Selection::parse(self.options.include.as_deref().unwrap_or_default(), self.options.exclude.as_deref().unwrap_or_default())
+        Selection::parse(
+            self.options.include.as_deref().unwrap_or_default(),
+            self.options.exclude.as_deref().unwrap_or_default(),
+        )
     }
 
     /// Fills in what variables and the file say.

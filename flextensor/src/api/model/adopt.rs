@@ -44,7 +44,12 @@ impl HostBytes for HostTensor {
 
 impl Adopter<'_> {
     /// `homes` has the storages whose bytes lie elsewhere. All others hold their own.
-    pub fn adopt(&self, inventory: &Inventory, mut homes: FxHashMap<usize, Home>, findings: &mut Findings) -> Result<()> {
+    pub fn adopt(
+        &self,
+        inventory: &Inventory,
+        mut homes: FxHashMap<usize, Home>,
+        findings: &mut Findings,
+    ) -> Result<()> {
         let selection = self.config.selection()?;
         let holdings = self.choose(inventory, &homes, findings)?;
         let mut groups = FxHashMap::default();
@@ -53,7 +58,11 @@ impl Adopter<'_> {
             let names: Vec<_> = holding.places.iter().map(|(at, _)| at.name.clone()).collect();
             let info = WeightInfo { name: &label.name, bytes: label.len as u64, index, count: holdings.len() };
             let must_stay = holding.places.iter().any(|(at, _)| at.resident) || !selection.selects(&names);
-            label.fixed = if must_stay { Some(Placement::Resident) } else { self.config.strategy.as_ref().and_then(|rule| rule.place(&info)) };
+            label.fixed = if must_stay {
+                Some(Placement::Resident)
+            } else {
+                self.config.strategy.as_ref().and_then(|rule| rule.place(&info))
+            };
             label
         });
         let labels: Vec<_> = labels.collect();
@@ -68,10 +77,16 @@ impl Adopter<'_> {
             weights.push((label, contents));
             Ok(())
         });
-        let progress = self.config.on_progress.as_ref().map(|tell| |done_bytes, total_bytes| tell(Progress { done_bytes, total_bytes }));
-        let registered = gathered.and_then(|()| self.engine.register(weights, progress.as_ref().map(|progress| progress as _)));
+        let progress = self
+            .config
+            .on_progress
+            .as_ref()
+            .map(|tell| |done_bytes, total_bytes| tell(Progress { done_bytes, total_bytes }));
+        let registered =
+            gathered.and_then(|()| self.engine.register(weights, progress.as_ref().map(|progress| progress as _)));
         // SAFETY: the memory came from that storage, and the engine has let go of it.
-        let ids = registered.inspect_err(|_| moved_out.iter().for_each(|(storage, memory)| unsafe { storage.take(memory) }))?;
+        let ids = registered
+            .inspect_err(|_| moved_out.iter().for_each(|(storage, memory)| unsafe { storage.take(memory) }))?;
 
         let mut outcome = Ok(());
         for (holding, id) in holdings.into_iter().zip(ids) {
@@ -92,14 +107,22 @@ impl Adopter<'_> {
     }
 
     /// The storages that can be managed. The others are reported.
-    fn choose<'i>(&self, inventory: &'i Inventory, homes: &FxHashMap<usize, Home>, findings: &mut Findings) -> Result<Vec<&'i Holding>> {
+    fn choose<'i>(
+        &self,
+        inventory: &'i Inventory,
+        homes: &FxHashMap<usize, Home>,
+        findings: &mut Findings,
+    ) -> Result<Vec<&'i Holding>> {
         let mut leave = |name: &str, bytes: usize, reason| {
             tracing::warn!("`{name}` is not offloaded: {reason}");
             findings.unmanaged.push(Unmanaged { name: name.to_owned(), bytes: bytes as u64, reason });
         };
         inventory.unsupported.iter().for_each(|name| leave(name, 0, "it is sparse or quantised"));
         if !inventory.has_variables() {
-            inventory.opaque.iter().for_each(|name| leave(name, 0, "it hides its tensors; pass the VarStore to `offload_with`"));
+            inventory
+                .opaque
+                .iter()
+                .for_each(|name| leave(name, 0, "it hides its tensors; pass the VarStore to `offload_with`"));
         }
         let mut chosen = Vec::new();
         for holding in inventory.holdings.iter().filter(|holding| holding.bytes > 0 && !holding.facts().is_managed) {
@@ -110,7 +133,9 @@ impl Adopter<'_> {
                 leave(holding.name(), holding.bytes, "a tensor outside the model shares its memory");
             } else {
                 let (name, device) = (holding.name(), device_name(self.device));
-                return Err(Error::Model(format!("`{name}` cannot move to {device}, since a tensor outside the model shares its memory")));
+                return Err(Error::Model(format!(
+                    "`{name}` cannot move to {device}, since a tensor outside the model shares its memory"
+                )));
             }
         }
         Ok(chosen)

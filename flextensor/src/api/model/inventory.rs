@@ -74,7 +74,8 @@ impl Inventory {
 
     /// Notes a tensor if it lies on a known storage. Says whether it does.
     pub fn add_view(&mut self, view: Tensor) -> bool {
-        let Some((facts, &at)) = Facts::of(&view).and_then(|facts| Some((facts, self.by_storage.get(&facts.storage)?))) else {
+        let Some((facts, &at)) = Facts::of(&view).and_then(|facts| Some((facts, self.by_storage.get(&facts.storage)?)))
+        else {
             return false;
         };
         if self.known_views.insert(facts.identity) {

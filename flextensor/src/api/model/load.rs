@@ -60,12 +60,19 @@ pub fn load<M: Offloadable>(
     let (mut homes, mut copies) = (FxHashMap::default(), Vec::new());
     let matched = check(&inventory).and_then(|()| sources(&inventory, &catalog, checkpoint, &mut findings));
     let prepared = matched.and_then(|sources| {
-        sources.into_iter().try_for_each(|(at, source)| prepare(&mut inventory.holdings[at], source, &mut homes, &mut copies))
+        sources
+            .into_iter()
+            .try_for_each(|(at, source)| prepare(&mut inventory.holdings[at], source, &mut homes, &mut copies))
     });
     // Constants are computed even after an error, since the constructor may have left some outside the model.
-    let variables: FxHashSet<_> =
-        inventory.holdings.iter().filter(|holding| holding.variables().next().is_some()).map(|holding| holding.storage).collect();
-    let finished = tape.finish(|storage| if prepared.is_ok() { homes.contains_key(&storage) } else { variables.contains(&storage) });
+    let variables: FxHashSet<_> = inventory
+        .holdings
+        .iter()
+        .filter(|holding| holding.variables().next().is_some())
+        .map(|holding| holding.storage)
+        .collect();
+    let finished = tape
+        .finish(|storage| if prepared.is_ok() { homes.contains_key(&storage) } else { variables.contains(&storage) });
     prepared.and(finished)?;
 
     adopter.adopt(&inventory, homes, &mut findings)?;
@@ -74,7 +81,12 @@ pub fn load<M: Offloadable>(
 }
 
 /// Matches each holding's variables to the checkpoint. One error lists all that do not fit.
-fn sources(inventory: &Inventory, catalog: &Catalog, checkpoint: &Checkpoint, findings: &mut Findings) -> Result<Vec<(usize, Source)>> {
+fn sources(
+    inventory: &Inventory,
+    catalog: &Catalog,
+    checkpoint: &Checkpoint,
+    findings: &mut Findings,
+) -> Result<Vec<(usize, Source)>> {
     let (mut sources, mut problems, mut missing, mut used) = (Vec::new(), Vec::new(), Vec::new(), FxHashSet::default());
     for (at, holding) in inventory.holdings.iter().enumerate() {
         let (mut fillings, mut absent) = (Vec::new(), Vec::new());
@@ -94,7 +106,10 @@ fn sources(inventory: &Inventory, catalog: &Catalog, checkpoint: &Checkpoint, fi
             missing.extend(absent);
         }
         if holding.facts().is_managed && !fillings.is_empty() {
-            return Err(Error::Model(format!("the variable `{}` belongs to a model that is offloaded already", holding.name())));
+            return Err(Error::Model(format!(
+                "the variable `{}` belongs to a model that is offloaded already",
+                holding.name()
+            )));
         }
         match fillings.iter().position(|filling| covers(&filling.variable) && filling.variable.is_contiguous()) {
             Some(whole) => sources.push((at, Source::Whole(fillings.swap_remove(whole)))),
@@ -124,7 +139,11 @@ fn hint(missing: &str, unused: &[String]) -> Option<String> {
     let prefix = unused.iter().find_map(|key| key.strip_suffix(missing).filter(|prefix| prefix.ends_with('.')));
     Some(match prefix {
         Some(prefix) => format!("the checkpoint has `{prefix}{missing}`; try `Checkpoint::strip_prefix({prefix:?})`"),
-        None => format!("unused in the checkpoint: {}, such as `{}`; see `Checkpoint::rename`", unused.len(), unused.first()?),
+        None => format!(
+            "unused in the checkpoint: {}, such as `{}`; see `Checkpoint::rename`",
+            unused.len(),
+            unused.first()?
+        ),
     })
 }
 
@@ -153,11 +172,20 @@ fn filling(variable: &Tensor, entry: &Entry, wanted: Option<Kind>) -> Result<Fil
         return Err(format!("is {kind:?}, which cannot have gradients; make it with `zeros_no_train`"));
     }
     let conversion = (kind != stored).then_some(Conversion { from: stored, to: kind });
-    Ok(Filling { variable: variable.shallow_clone(), kind, home: Home::File(Extent { conversion, ..entry.extent.clone() }) })
+    Ok(Filling {
+        variable: variable.shallow_clone(),
+        kind,
+        home: Home::File(Extent { conversion, ..entry.extent.clone() }),
+    })
 }
 
 /// Gives a storage its dtype and, unless it keeps some of the constructor's values, its home.
-fn prepare(holding: &mut Holding, source: Source, homes: &mut FxHashMap<usize, Home>, copies: &mut Vec<Filling>) -> Result<()> {
+fn prepare(
+    holding: &mut Holding,
+    source: Source,
+    homes: &mut FxHashMap<usize, Home>,
+    copies: &mut Vec<Filling>,
+) -> Result<()> {
     let fillings = match &source {
         Source::Whole(filling) => std::slice::from_ref(filling),
         Source::Parts(fillings) => fillings,
@@ -171,7 +199,9 @@ fn prepare(holding: &mut Holding, source: Source, homes: &mut FxHashMap<usize, H
     if covering.kind != declared {
         if holding.views.iter().any(|view| view.f_kind().ok() != Some(declared)) {
             let (name, kind) = (holding.name(), covering.kind);
-            return Err(Error::Model(format!("`{name}` is viewed in two dtypes, so its constructor must make it {kind:?}")));
+            return Err(Error::Model(format!(
+                "`{name}` is viewed in two dtypes, so its constructor must make it {kind:?}"
+            )));
         }
         holding.bytes = covering.variable.numel() * covering.kind.elt_size_in_bytes();
         let storage = Storage::placeholder(holding.bytes, covering.variable.device());

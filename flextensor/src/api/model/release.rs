@@ -14,7 +14,9 @@ pub fn release(inventory: &Inventory, device: Device) -> Result<()> {
 
 fn release_one(holding: &Holding, device: Device) -> Result<()> {
     let first = &holding.views[0];
-    let Some(storage) = Storage::of(first).filter(|_| holding.facts().is_managed || first.device() != device) else { return Ok(()) };
+    let Some(storage) = Storage::of(first).filter(|_| holding.facts().is_managed || first.device() != device) else {
+        return Ok(());
+    };
     let len = holding.bytes;
     let bytes = match Engine::of(first).and_then(|(engine, id)| engine.home(id)) {
         Some(home) => {

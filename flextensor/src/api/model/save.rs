@@ -19,7 +19,9 @@ pub fn save(inventory: &Inventory, path: &Path) -> Result<()> {
     }
     let has_variables = inventory.has_variables();
     if let Some(name) = inventory.opaque.first().filter(|_| !has_variables) {
-        return Err(Error::Model(format!("`{name}` hides its tensors; offload the model with `offload_with` to save it")));
+        return Err(Error::Model(format!(
+            "`{name}` hides its tensors; offload the model with `offload_with` to save it"
+        )));
     }
     let mut tensors = BTreeMap::new();
     let places = inventory.holdings.iter().flat_map(|holding| &holding.places);
@@ -55,7 +57,12 @@ fn write_tensor(tensor: &Tensor, buffer: &mut [u8], write: &mut impl FnMut(&[u8]
         match &home {
             Some(home) => home.read((offset + first) * item_bytes, bytes)?,
             None => {
-                let part = flat.f_narrow(0, first as i64, count as i64)?.f_to_device_(Device::Cpu, flat.kind(), false, true)?;
+                let part = flat.f_narrow(0, first as i64, count as i64)?.f_to_device_(
+                    Device::Cpu,
+                    flat.kind(),
+                    false,
+                    true,
+                )?;
                 part.f_copy_data_u8(bytes, count)?;
             }
         }

@@ -35,7 +35,10 @@ impl Compute for Libtorch {
             Ok(tensor) => Ok(Box::new(tensor)),
             Err(error) => {
                 let (size, cause) = (ByteSize(len as u64), Error::from(error));
-                Err(Error::Device(format!("cannot allocate {size} for weights on cuda:{}; lower the budget. {cause}", self.0)))
+                Err(Error::Device(format!(
+                    "cannot allocate {size} for weights on cuda:{}; lower the budget. {cause}",
+                    self.0
+                )))
             }
         }
     }

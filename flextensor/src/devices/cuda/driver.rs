@@ -37,7 +37,9 @@ impl Context {
     pub fn new(index: usize) -> Result<Arc<Self>> {
         // SAFETY: loading the driver runs nothing but its own initialisers.
         if !unsafe { sys::is_culib_present() } {
-            return Err(Error::Device(format!("cuda:{index} was asked for, but there is no NVIDIA driver (libcuda.so)")));
+            return Err(Error::Device(format!(
+                "cuda:{index} was asked for, but there is no NVIDIA driver (libcuda.so)"
+            )));
         }
         result::init().map_err(failed("start"))?;
         let count = result::device::get_count().map_err(failed("count devices"))?;
@@ -154,7 +156,8 @@ pub struct CopyStream {
 impl CopyStream {
     pub fn new(context: Arc<Context>) -> Result<Self> {
         let _entered = context.enter()?;
-        let handle = result::stream::create(result::stream::StreamKind::NonBlocking).map_err(failed("create a stream"))?;
+        let handle =
+            result::stream::create(result::stream::StreamKind::NonBlocking).map_err(failed("create a stream"))?;
         Ok(Self { context, handle: handle as usize })
     }
 
@@ -164,7 +167,8 @@ impl CopyStream {
     pub unsafe fn copy(&self, from: Span, to: usize) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: by the contract.
-        unsafe { result::memcpy_htod_async(to as u64, from.as_ref(), self.handle as _) }.map_err(failed("copy a weight"))
+        unsafe { result::memcpy_htod_async(to as u64, from.as_ref(), self.handle as _) }
+            .map_err(failed("copy a weight"))
     }
 
     pub fn record(&self, timed: bool) -> Result<Event> {

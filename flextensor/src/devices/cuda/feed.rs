@@ -139,7 +139,9 @@ impl Feed {
         let job = |part| -> Job {
             let (shared, supply) = (shared.clone(), supply.clone());
             // SAFETY: the parts of `into` are disjoint, and the caller leaves them to us.
-            Box::new(move || supply.produce(len, part, &mut |at, len, fill| unsafe { shared.stage(into.part(at, len), fill) }))
+            Box::new(move || {
+                supply.produce(len, part, &mut |at, len, fill| unsafe { shared.stage(into.part(at, len), fill) })
+            })
         };
         let jobs = (0..supply.parts(len)).map(job).collect();
         let last = move || {
@@ -150,7 +152,11 @@ impl Feed {
     }
 
     /// Jobs that fill a mirror, and what makes it the cargo's once they have.
-    fn mirror_jobs(&self, cargo: &Arc<Cargo>, supply: &Supply) -> Result<(Vec<Job>, impl FnOnce() -> Arc<Pinned> + use<>)> {
+    fn mirror_jobs(
+        &self,
+        cargo: &Arc<Cargo>,
+        supply: &Supply,
+    ) -> Result<(Vec<Job>, impl FnOnce() -> Arc<Pinned> + use<>)> {
         let mirror = Arc::new(Pinned::new(&self.stream().context, cargo.len)?);
         let keep_alive = |job: Job| -> Job {
             let mirror = mirror.clone();
@@ -220,7 +226,9 @@ impl Shared {
     unsafe fn copy_whole(&self, from: Span, to: usize) -> Result<Copied> {
         // The lock also keeps other mirrors' copies from coming between the two events.
         let mut timed = self.timed.lock();
-        let began = (timed.len() < MOST_TIMED && from.len >= SHORTEST_TIMED).then(|| self.stream.record(true).map(Arc::new)).transpose()?;
+        let began = (timed.len() < MOST_TIMED && from.len >= SHORTEST_TIMED)
+            .then(|| self.stream.record(true).map(Arc::new))
+            .transpose()?;
         // SAFETY: by the contract.
         unsafe { self.stream.copy(from, to)? };
         let ended = Arc::new(self.stream.record(began.is_some())?);

@@ -72,7 +72,13 @@ impl Buffer for Mapped {
 }
 
 impl Cuda {
-    pub fn new(context: Arc<Context>, compute: Arc<dyn Compute>, host_budget: u64, may_lock: bool, spill: Spill) -> Result<Self> {
+    pub fn new(
+        context: Arc<Context>,
+        compute: Arc<dyn Compute>,
+        host_budget: u64,
+        may_lock: bool,
+        spill: Spill,
+    ) -> Result<Self> {
         let traits = Traits {
             model: context.name()?,
             source: "host memory",
@@ -110,13 +116,19 @@ impl Cuda {
         let mut unpacked = vec![0; raw.len()];
         // SAFETY: both buffers are new and large enough, and each step is waited for.
         unsafe {
-            self.feed.stream().copy(Span { address: packed.as_ptr() as usize, len: packed.len() }, input.span().address)?;
+            self.feed
+                .stream()
+                .copy(Span { address: packed.as_ptr() as usize, len: packed.len() }, input.span().address)?;
             self.context.synchronize()?;
             kernels.launch(self.compute.stream()?, &shape, input.span().address, output.span().address)?;
             self.context.synchronize()?;
             self.download(output.span().address, &mut unpacked)?;
         }
-        if unpacked == raw { Ok(()) } else { Err(Error::Device("the unpacking kernel gave wrong bytes on this GPU".into())) }
+        if unpacked == raw {
+            Ok(())
+        } else {
+            Err(Error::Device("the unpacking kernel gave wrong bytes on this GPU".into()))
+        }
     }
 }
 
@@ -159,7 +171,8 @@ impl Device for Cuda {
     unsafe fn store(&self, from: Span) -> Result<Home> {
         self.context.synchronize()?;
         // SAFETY: by the contract, and the GPU is idle.
-        let download = |start: usize, out: &mut [u8]| unsafe { self.download(from.part(start, out.len()).address, out) };
+        let download =
+            |start: usize, out: &mut [u8]| unsafe { self.download(from.part(start, out.len()).address, out) };
         match self.feed.home(from.len, |out| download(0, out))? {
             Some(home) => Ok(home),
             None => self.spill.write(from.len, download).map(Home::File),

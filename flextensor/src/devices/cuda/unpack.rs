@@ -21,7 +21,8 @@ impl Kernels {
     pub fn load(context: &Arc<Context>) -> Result<Self> {
         let _entered = context.enter()?;
         // SAFETY: the image is PTX that ends in a zero.
-        let module = unsafe { result::module::load_data(PTX.as_ptr().cast()) }.map_err(failed("load the unpacking kernel"))?;
+        let module =
+            unsafe { result::module::load_data(PTX.as_ptr().cast()) }.map_err(failed("load the unpacking kernel"))?;
         let mut kernels = Self { context: context.clone(), module: module as usize, functions: Vec::new() };
         for name in [c"unpack_0", c"unpack_1", c"unpack_2", c"unpack_3"] {
             // SAFETY: the module is loaded.

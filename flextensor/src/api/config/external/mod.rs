@@ -60,11 +60,17 @@ const KEYS: &[(&str, Setter)] = &[
 
 /// FlexTensor's options that have no counterpart, and what replaces them.
 const REPLACED: &[(&[&str], &str)] = &[
-    (&["pinned_memory_mode"], "host memory is always allocated at its exact size and then page-locked; see `pinned_memory`"),
+    (
+        &["pinned_memory_mode"],
+        "host memory is always allocated at its exact size and then page-locked; see `pinned_memory`",
+    ),
     (&["skip_discovery"], "the first pass is already overlapped; `profile_storage_dir` keeps what it learns"),
     (&["external_compile"], "tch has no `torch.compile`"),
     (&["transfer_budget_scale"], "the link's rate is measured; `max_slowdown` trades time for memory"),
-    (&["transfer_mode", "num_blocks", "min_blocks"], "one ring serves every model, and the planner sizes it from `budget`"),
+    (
+        &["transfer_mode", "num_blocks", "min_blocks"],
+        "one ring serves every model, and the planner sizes it from `budget`",
+    ),
     (&["load_strategy"], "pass a `Strategy` to `Config::strategy`"),
     (&["profile_mode"], "passes are timed as they run, within the budget; see `profiling_iters`"),
     (&["piecewise_prefetch"], "weights are always prefetched one by one"),
@@ -81,7 +87,9 @@ fn count(value: Value) -> Result<u32, String> {
 fn list(value: Value) -> Result<Vec<String>, Box<dyn std::error::Error>> {
     match &value.kind {
         ValueKind::String(text) if text.trim_start().starts_with('[') => Ok(serde_json::from_str(text)?),
-        ValueKind::String(text) => Ok(text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect()),
+        ValueKind::String(text) => {
+            Ok(text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect())
+        }
         _ => Ok(value.try_deserialize()?),
     }
 }
@@ -96,10 +104,12 @@ pub fn options(variables: impl Iterator<Item = (String, OsString)>, mut file: Op
             continue;
         }
         // Other programs use the prefix too, so only a near miss of ours is an error.
-        let mut known = KEYS.iter().map(|(key, _)| *key).chain(REPLACED.iter().flat_map(|(keys, _)| keys.iter().copied()));
+        let mut known =
+            KEYS.iter().map(|(key, _)| *key).chain(REPLACED.iter().flat_map(|(keys, _)| keys.iter().copied()));
         if known.any(|known| is_slip_for(&key, known)) || is_slip_for(&key, "config_file") {
             let text = value.to_str().ok_or_else(|| Error::Config(format!("{name} is not UTF-8")))?;
-            set(&mut options, &key, text.trim().into()).map_err(|problem| Error::Config(format!("{name}: {problem}")))?;
+            set(&mut options, &key, text.trim().into())
+                .map_err(|problem| Error::Config(format!("{name}: {problem}")))?;
         }
     }
     Ok(options.over(file.map_or(Ok(Options::default()), |path| from_file(&path))?))

@@ -1,0 +1,167 @@
+//! `#[offload_block]` and manual blocks.
+
+use flextensor::{Offloadable, Placement, Runtime, WeightInfo, offload_block};
+use flextensor_tests::*;
+use tch::nn::{self, Module, ModuleT};
+use tch::{Device, Tensor};
+
+/// Declared against the order of use.
+#[derive(Debug, Offloadable)]
+struct Backwards {
+    last: nn::Linear,
+    third: nn::Linear,
+    second: nn::Linear,
+    first: nn::Linear,
+}
+
+impl Backwards {
+    fn new(vs: nn::Path) -> Self {
+        let [last, third, second, first] = ["last", "third", "second", "first"].map(|name| layer(&vs / name));
+        Self { last, third, second, first }
+    }
+
+    fn bare(&self, x: &Tensor) -> Tensor {
+        self.last.forward(&self.third.forward(&x.apply(&self.first).apply(&self.second))).tanh()
+    }
+
+    #[offload_block(name = "listed", fields(first, second, third, last))]
+    fn hidden(&self, x: &Tensor) -> Tensor {
+        self.bare(x)
+    }
+}
+
+impl Module for Backwards {
+    #[offload_block]
+    fn forward(&self, x: &Tensor) -> Tensor {
+        self.last.forward(&self.third.forward(&x.apply(&self.first).apply(&self.second))).tanh()
+    }
+}
+
+fn streaming(device: Device, slots: u64) -> flextensor::Config {
+    config(device, slots * (MATRIX + 10_240)).strategy(|_: &WeightInfo| Some(Placement::Streamed))
+}
+
+#[test]
+fn the_generated_prefetch_removes_every_demand_load_from_the_first_pass() {
+    on_each_device(|device| {
+        let fixture = Fixture::new(device, |vs: &nn::Path| [0, 1, 2].map(|index| Backwards::new(vs / index)));
+        let x = input(device);
+        let demand_loads = |step: fn(&Backwards, &Tensor) -> Tensor| {
+            let run = |blocks: &[Backwards]| blocks.iter().fold(x.copy(), |x, block| step(block, &x));
+            let model = fixture.load_with(streaming(device, 2)).unwrap();
+            assert_same(&run(&*model), &run(&fixture.plain));
+            model.runtime().report().counters.demand_loads
+        };
+        assert_eq!(demand_loads(Backwards::forward), 0);
+        assert_eq!(demand_loads(Backwards::hidden), 0);
+        assert_eq!(
+            demand_loads(
+                |it, x| flextensor::block("manual", &[&it.first, &it.second, &it.third, &it.last], || it.bare(x))
+            ),
+            0
+        );
+        assert!(demand_loads(Backwards::bare) >= 6);
+    });
+}
+
+#[derive(Offloadable)]
+struct Mixture {
+    router: nn::Linear,
+    experts: Vec<Backwards>,
+}
+
+impl Mixture {
+    #[offload_block(on_demand(experts))]
+    fn forward(&self, x: &Tensor, choice: usize) -> Tensor {
+        self.experts[choice].forward(&x.apply(&self.router))
+    }
+}
+
+#[derive(Offloadable)]
+struct Marked {
+    router: nn::Linear,
+    #[offload(on_demand)]
+    experts: Vec<Backwards>,
+}
+
+impl Marked {
+    #[offload_block]
+    fn forward(&self, x: &Tensor, choice: usize) -> Tensor {
+        self.experts[choice].forward(&x.apply(&self.router))
+    }
+}
+
+#[test]
+fn only_the_chosen_expert_is_fetched() {
+    on_each_device(|device| {
+        let experts = |vs: &nn::Path| (0..8).map(|index| Backwards::new(vs / index)).collect();
+        let fixture =
+            Fixture::new(device, |vs: &nn::Path| Mixture { router: layer(vs / "router"), experts: experts(vs) });
+        let marked = |vs: &nn::Path| Marked { router: layer(vs / "router"), experts: experts(vs) };
+        let (by_block, x) = (fixture.load_with(streaming(device, 6)).unwrap(), input(device));
+        let by_field = Runtime::new(streaming(device, 6)).unwrap().load(fixture.path(), marked).unwrap();
+        for choice in [5, 2, 7, 0, 3, 6, 2, 4, 1, 5] {
+            assert_same(&by_block.forward(&x, choice), &fixture.plain.forward(&x, choice));
+            assert_same(&by_field.forward(&x, choice), &fixture.plain.forward(&x, choice));
+        }
+        for counters in [by_block.runtime(), by_field.runtime()].map(|runtime| runtime.report().counters) {
+            assert_eq!((counters.demand_loads, counters.unused_prefetches), (0, 0), "{counters:?}");
+            assert!(counters.streamed_bytes < 51 * MATRIX, "{counters:?}");
+        }
+    });
+}
+
+#[derive(Debug, Offloadable)]
+struct Tree<M> {
+    node: M,
+    child: Option<Box<Tree<M>>>,
+    visits: usize,
+}
+
+impl<M: Module + Offloadable> Tree<M> {
+    #[offload_block]
+    fn descend<E>(&mut self, x: &Tensor, stop: &mut impl FnMut() -> Result<bool, E>) -> Result<Tensor, E> {
+        self.visits += 1;
+        let x = x.apply(&self.node).tanh();
+        if stop()? {
+            return Ok(x);
+        }
+        match &mut self.child {
+            Some(child) => child.descend(&x, stop),
+            None => Ok(x),
+        }
+    }
+}
+
+#[derive(Debug, Offloadable)]
+struct Dropped(nn::Linear);
+
+impl ModuleT for Dropped {
+    #[offload_block]
+    fn forward_t(&self, x: &Tensor, train: bool) -> Tensor {
+        x.apply(&self.0).dropout(0.5, train)
+    }
+}
+
+#[test]
+fn blocks_work_on_recursive_generic_and_fallible_methods() {
+    on_each_device(|device| {
+        let construct = |vs: &nn::Path| {
+            let link = |child, index: usize| Some(Box::new(Tree { node: layer(vs / index), child, visits: 0 }));
+            ((0..6).fold(None, link).unwrap(), Dropped(layer(vs / "dropped")))
+        };
+        let (mut fixture, x) = (Fixture::new(device, construct), input(device));
+        let mut model = fixture.load(2 * MATRIX);
+        for (depth, fails) in [(9, false), (3, false), (2, true), (9, false)] {
+            let run = |(tree, dropped): &mut (Box<Tree<nn::Linear>>, Dropped)| {
+                let mut levels = 1..;
+                let mut stop =
+                    || if levels.next() == Some(depth) { if fails { Err(()) } else { Ok(true) } } else { Ok(false) };
+                tree.descend(&x, &mut stop).map(|x| bytes_of(&dropped.forward_t(&x, false)))
+            };
+            assert!(run(&mut model) == run(&mut fixture.plain));
+        }
+        assert_eq!(model.0.visits, 4);
+        assert_streamed(model.runtime());
+    });
+}

@@ -1,0 +1,16 @@
+//! The public API, as users call it. Most tests run on the CPU and, if there is one, on a GPU.
+
+mod blocks;
+mod budgets;
+mod checkpoints;
+mod constructors;
+mod derive;
+mod gpu;
+mod lifetimes;
+mod order;
+mod packing;
+mod profiles;
+mod reports;
+mod saving;
+mod tensors;
+mod unmodified;

@@ -1,0 +1,154 @@
+//! Results do not depend on the order in which weights are used.
+
+use flextensor::{Placement, WeightInfo};
+use flextensor_tests::*;
+use proptest::prelude::*;
+use tch::{Kind, Tensor};
+
+#[test]
+fn a_slot_is_not_refilled_while_queued_kernels_read_it() {
+    on_each_device(|device| {
+        let fixture = Fixture::new(device, Stack::of(8));
+        let x = Tensor::randn([if device.is_cuda() { 16_384 } else { 4 }, WIDTH], (Kind::Float, device));
+        let run = |model: &Stack| tch::no_grad(|| model.run(&x, (0..8).flat_map(|index| [index; 6])));
+        let (expected, model) = (run(&fixture.plain), fixture.load(2 * MATRIX + MATRIX / 4));
+        let outputs: Vec<_> = (0..100).map(|_| run(&model)).collect();
+        outputs.iter().for_each(|output| assert!(output.equal(&expected)));
+        assert_streamed(model.runtime());
+    });
+}
+
+#[test]
+fn the_ring_wraps_at_every_depth() {
+    on_each_device(|device| {
+        for blocks in 1..=9 {
+            let (fixture, x) = (Fixture::new(device, Stack::of(blocks)), input(device));
+            for depth in 1..=4 {
+                let stream_all = |_: &WeightInfo| Some(Placement::Streamed);
+                let model = fixture.load_with(config(device, depth * (MATRIX + 10_240)).strategy(stream_all)).unwrap();
+                (0..3).for_each(|_| assert_same(&model.forward(&x), &fixture.plain.forward(&x)));
+                assert_streamed(model.runtime());
+            }
+        }
+    });
+}
+
+#[test]
+fn an_undeclared_order_is_right_at_once_and_prefetched_once_learnt() {
+    on_each_device(|device| {
+        let (fixture, x) = (Fixture::new(device, Stack::of(9)), input(device));
+        let (model, order) = (fixture.load(4 * MATRIX), [8, 2, 5, 0, 7, 3, 1, 6, 4]);
+        model.runtime().pause_profiling();
+        let pass = || {
+            assert_same(&model.run(&x, order), &fixture.plain.run(&x, order));
+            model.runtime().report().counters.demand_loads
+        };
+        let demand_loads: Vec<_> = (0..8).map(|_| pass()).collect();
+        assert!(demand_loads[0] > 0 && demand_loads[7] == demand_loads[3], "{demand_loads:?}");
+        assert_streamed(model.runtime());
+    });
+}
+
+#[test]
+fn skipped_layers_and_early_returns_leak_no_slot() {
+    on_each_device(|device| {
+        let (fixture, x) = (Fixture::new(device, Stack::of(10)), input(device));
+        let orders = [(0..10).collect(), vec![0, 1, 8, 9], (0..5).collect::<Vec<_>>()];
+        let (model, expected) = (fixture.load(3 * MATRIX), orders.clone().map(|order| fixture.plain.run(&x, order)));
+        for pass in 0..1000 {
+            let which = if pass == 500 { 2 } else { pass % 2 };
+            let output = flextensor::block("all", &*model, || model.run(&x, orders[which].clone()));
+            assert_same(&output, &expected[which]);
+        }
+        assert_streamed(model.runtime());
+    });
+}
+
+#[test]
+fn one_layer_may_be_entered_many_times_and_inside_itself() {
+    on_each_device(|device| {
+        let x = input(device);
+        Fixture::new(device, Stack::of(6)).assert_same_under(2 * MATRIX, |model| {
+            let _outer = flextensor::Block::enter("shared", &model.layers[3]);
+            let x = model.run(&x, 0..3);
+            let x = (0..12).fold(x, |x, _| flextensor::block("shared", &model.layers[3], || model.run(&x, [3])));
+            model.run(&x, 4..6)
+        });
+    });
+}
+
+#[test]
+fn experts_chosen_by_the_input_are_right_and_the_popular_ones_stay() {
+    on_each_device(|device| {
+        let fixture = Fixture::new(device, Stack::of(9));
+        let model = fixture.load(4 * MATRIX + MATRIX / 4);
+        let pass = |index: usize| {
+            // Expert 7 is always chosen, and one other at random.
+            let (x, order) = (input(device), [0, 7, [1, 2, 3, 4, 5, 6, 8][(index * index + index / 3) % 7]]);
+            assert_same(&model.run(&x, order), &fixture.plain.run(&x, order));
+        };
+        (0..300).for_each(pass);
+        let before = model.runtime().report().counters;
+        (300..400).for_each(pass);
+        let after = model.runtime().report().counters;
+        assert!(after.demand_loads > 0);
+        assert!(after.streamed_bytes - before.streamed_bytes < 170 * MATRIX, "{}", model.runtime().report());
+        assert_streamed(model.runtime());
+    });
+}
+
+#[derive(Debug, Clone)]
+enum Action {
+    Run(Vec<usize>),
+    Hint(Vec<usize>),
+    Write(usize),
+    Together(usize, usize),
+    Budget(u64),
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    let order = || prop::collection::vec(0..7_usize, 0..12);
+    prop_oneof![
+        4 => order().prop_map(Action::Run),
+        1 => order().prop_map(Action::Hint),
+        2 => (0..7_usize).prop_map(Action::Write),
+        1 => (0..7_usize, 0..7_usize).prop_map(|(a, b)| Action::Together(a, b)),
+        1 => (2 * MATRIX + 20_480..8 * MATRIX).prop_map(Action::Budget),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: std::env::var("PROPTEST_CASES").map_or(24, |cases| cases.parse().unwrap()),
+        rng_seed: prop::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_mix_of_calls_hints_writes_and_budgets_gives_the_same_bits(actions in prop::collection::vec(action(), 1..40), loads: bool) {
+        on_each_device(|device| {
+            let (fixture, x, _no_grad) = (Fixture::new(device, Stack::of(7)), input(device), tch::no_grad_guard());
+            let (plain, model) = (&fixture.plain, &fixture.both_ways(3 * MATRIX)[usize::from(loads)]);
+            let mut blocks = Vec::new();
+            for action in &actions {
+                match action {
+                    Action::Run(order) => assert_same(&model.run(&x, order.clone()), &plain.run(&x, order.clone())),
+                    Action::Hint(order) => {
+                        let layers: Vec<_> = order.iter().map(|&index| &model.layers[index]).collect();
+                        blocks.push(flextensor::Block::enter("guess", &layers));
+                    }
+                    Action::Write(index) => [plain, model].iter().for_each(|stack| drop(stack.layers[*index].ws.get(3).g_add_scalar_(0.01))),
+                    Action::Together(a, b) => {
+                        let sum = |stack: &Stack| &stack.layers[*a].ws + &stack.layers[*b].ws;
+                        assert_same(&sum(model), &sum(plain));
+                    }
+                    Action::Budget(bytes) => model.runtime().set_budget(flextensor::Budget::Bytes(*bytes)).unwrap(),
+                }
+                let memory = model.runtime().report().memory;
+                assert!(memory.peak_held_bytes <= memory.budget_bytes);
+            }
+            assert_same(&model.forward(&x), &plain.forward(&x));
+        });
+    }
+}

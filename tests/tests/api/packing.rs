@@ -1,0 +1,138 @@
+//! Packed weights give the same bits. On the CPU, slow reads make the planner choose them.
+
+use flextensor::{Budget, Config, Offloaded};
+use flextensor_tests::*;
+use std::fs;
+use std::time::{Duration, Instant};
+use tch::{Device, Kind, Tensor, nn};
+
+type Matrices = Vec<Tensor>;
+
+fn side(device: Device) -> i64 {
+    if device.is_cuda() { 2048 } else { 384 }
+}
+
+fn matrices(kind: Kind, precision: Kind) -> impl Fn(&nn::Path) -> Matrices {
+    move |vs| {
+        let (side, options) = (side(vs.device()), (precision, vs.device()));
+        (0..40)
+            .map(|index| vs.add(&index.to_string(), (Tensor::randn([side, side], options) * 0.04).to_kind(kind), false))
+            .collect()
+    }
+}
+
+fn forward(model: &Matrices) -> Tensor {
+    let x = Tensor::ones([1, model[0].size()[0]], (model[0].kind(), model[0].device()));
+    model.iter().fold(x, |x, matrix| x.linear(matrix, None::<Tensor>).sin())
+}
+
+fn slow(device: Device, share: f64) -> Config {
+    let config = Config::new().device(device).budget(Budget::OfWeights(share));
+    if device.is_cuda() { config } else { config.max_read_rate(100_000_000) }
+}
+
+/// Runs passes, all of them right, until the plan packs, and then some more.
+fn run_until_packed(model: &Offloaded<Matrices>, plain: &Matrices) {
+    let (expected, began) = (forward(plain), Instant::now());
+    while model.runtime().report().memory.packed_weight_bytes == 0 {
+        assert!(began.elapsed() < Duration::from_secs(120), "it never packed:\n{}", model.runtime().report());
+        assert_same(&forward(model), &expected);
+    }
+    (0..3).for_each(|_| assert_same(&forward(model), &expected));
+    assert_streamed(model.runtime());
+}
+
+#[test]
+fn every_float_type_packs_and_gives_the_same_bits() {
+    on_each_device(|device| {
+        let (brain, half, single) = (Kind::BFloat16, Kind::Half, Kind::Float);
+        for (kind, precision, share) in
+            [(brain, brain, 0.8), (half, half, 0.95), (single, single, 0.92), (single, brain, 0.5)]
+        {
+            let fixture = Fixture::new(device, matrices(kind, precision));
+            run_until_packed(&fixture.load_with(slow(device, share)).unwrap(), &fixture.plain);
+            assert_eq!(fs::read_dir(fixture.folder.path()).unwrap().count(), 1);
+        }
+    });
+}
+
+#[test]
+fn a_packed_weight_can_be_written_saved_and_released() {
+    on_each_device(|device| {
+        let fixture = Fixture::new(device, matrices(Kind::BFloat16, Kind::BFloat16));
+        let (twin, vars) = fixture.twin();
+        let mut model = flextensor::Runtime::new(slow(device, 0.78)).unwrap().offload_with(twin, &vars).unwrap();
+        run_until_packed(&model, &fixture.plain);
+        for index in [3, 4, 20] {
+            [&*model, &fixture.plain].iter().for_each(|model| drop(model[index].get(5).neg_()));
+            assert_same(&forward(&model), &forward(&fixture.plain));
+        }
+        assert_same(&(&model[7] + &model[8]), &(&fixture.plain[7] + &fixture.plain[8]));
+        model.save(fixture.path()).unwrap();
+        assert_streamed(model.runtime());
+        model.release(device).unwrap();
+        [&model, &fixture.load(u64::MAX)]
+            .iter()
+            .for_each(|model| assert_same(&forward(model), &forward(&fixture.plain)));
+    });
+}
+
+#[test]
+fn the_cache_is_used_again_and_rebuilt_when_damaged_stale_or_gone() {
+    let mut fixture = Fixture::new(Device::Cpu, matrices(Kind::BFloat16, Kind::BFloat16));
+    let cache = fixture.folder.path().join("cache");
+    let config = || slow(Device::Cpu, 0.3).cache_dir(&cache);
+    let files = || {
+        let mut files: Vec<_> = fs::read_dir(&cache).unwrap().map(|entry| entry.unwrap().path()).collect();
+        files.sort();
+        files
+            .into_iter()
+            .map(|path| (fs::metadata(&path).unwrap().modified().unwrap(), fs::read(&path).unwrap(), path))
+            .collect::<Vec<_>>()
+    };
+    // Two runtimes fill it at once.
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            let (model, plain) = (fixture.load_with(config()).unwrap(), fixture.twin().0);
+            scope.spawn(move || run_until_packed(&model, &plain));
+        }
+    });
+    let built = files();
+    assert_eq!(built.len(), 40);
+
+    let mut flipped = built[0].1.clone();
+    flipped[1000] ^= 1;
+    fs::write(&built[0].2, flipped).unwrap();
+    fs::write(&built[1].2, &built[1].1[..500]).unwrap();
+    run_until_packed(&fixture.load_with(config()).unwrap(), &fixture.plain);
+    assert!(
+        files()
+            .iter()
+            .zip(&built)
+            .enumerate()
+            .all(|(at, (now, before))| now.1 == before.1 && (now.0 == before.0) == (at > 1))
+    );
+
+    fixture.plain.iter_mut().for_each(|matrix| drop(matrix.neg_()));
+    fixture.save();
+    let model = fixture.load_with(config()).unwrap();
+    run_until_packed(&model, &fixture.plain);
+    fs::remove_dir_all(&cache).unwrap();
+    (0..2).for_each(|_| assert_same(&forward(&model), &forward(&fixture.plain)));
+}
+
+#[test]
+fn with_packing_off_or_weights_that_do_not_shrink_nothing_is_packed() {
+    let mut fixture = Fixture::new(Device::Cpu, matrices(Kind::BFloat16, Kind::BFloat16));
+    let packed_after_a_while = |model: Offloaded<Matrices>, plain: &Matrices| {
+        (0..20).for_each(|_| assert_same(&forward(&model), &forward(plain)));
+        model.runtime().report().memory.packed_weight_bytes
+    };
+    assert_eq!(
+        packed_after_a_while(fixture.load_with(slow(Device::Cpu, 0.8).packing(false)).unwrap(), &fixture.plain),
+        0
+    );
+    fixture.plain.iter_mut().for_each(|matrix| drop(matrix.view_dtype(Kind::Int16).random_from_(0, 0x3f00)));
+    fixture.save();
+    assert_eq!(packed_after_a_while(fixture.load_with(slow(Device::Cpu, 0.8)).unwrap(), &fixture.plain), 0);
+}
