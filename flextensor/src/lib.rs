@@ -183,6 +183,10 @@ macro_rules! patterns {
 #[doc(hidden)]
 pub mod __private {
     pub use crate::api::annotate::Site;
+    pub mod codec {
+        pub use crate::codec::{Isa, Layout, PIECE, Survey, decode, encode_piece, encode_whole};
+    }
+    pub use crate::devices::cuda::time_gpu_unpacking;
     pub use crate::patterns::{Described, Schema, SchemaOf, Undescribed, check};
     pub use flextensor_derive::checked_patterns;
 }

@@ -192,3 +192,14 @@ pub fn write_tensors(path: &Path, tensors: impl IntoIterator<Item = (String, Ten
     let plain = |(name, tensor): (String, Tensor)| (name, tensor.detach().to_device(Device::Cpu).contiguous());
     Tensor::write_safetensors(&tensors.into_iter().map(plain).collect::<Vec<_>>(), path).unwrap();
 }
+
+/// The median time of `runs` calls, for benchmarks.
+pub fn median_seconds(runs: usize, mut work: impl FnMut()) -> f64 {
+    let time = |_| {
+        let began = std::time::Instant::now();
+        work();
+        began.elapsed().as_secs_f64()
+    };
+    let mut seconds: Vec<_> = (0..runs).map(time).collect();
+    *seconds.select_nth_unstable_by(runs / 2, f64::total_cmp).1
+}

@@ -16,6 +16,12 @@ enum Set {
     Portable,
 }
 
+impl std::fmt::Display for Isa {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Debug::fmt(&self.0, f)
+    }
+}
+
 /// Code to be compiled once for each instruction set. `run` must be `#[inline(always)]`.
 pub trait Kernel {
     type Output;

@@ -18,7 +18,6 @@ pub use decode::decode;
 pub use encode::{Sink, Survey, encode_piece, encode_whole};
 pub use lanes::Isa;
 
-use crate::error::Result;
 use serde::{Deserialize, Serialize};
 
 /// Elements that decode independently of the others.
@@ -104,8 +103,8 @@ impl Shape {
     }
 }
 
-/// Raw bytes that exercise every path of a decoder, with their shape and their packed form.
-pub fn known_block(layout: Layout) -> Result<(Vec<u8>, Shape, Vec<u8>)> {
+/// Raw bytes that exercise every path of a decoder.
+pub fn known_block(layout: Layout) -> Vec<u8> {
     let element = |index: u32| {
         let noise = xxhash_rust::xxh3::xxh3_64(&index.to_le_bytes()) as u32;
         // Long stretches have few exponents, and the others have any.
@@ -113,7 +112,5 @@ pub fn known_block(layout: Layout) -> Result<(Vec<u8>, Shape, Vec<u8>)> {
         let bits = high << 16 | if layout == Layout::Single { noise & 0xffff } else { 0 };
         bits.to_le_bytes().into_iter().skip(4 - layout.element_bytes())
     };
-    let raw: Vec<_> = (0..9 * CHUNK as u32 + 333).flat_map(element).collect();
-    let (shape, packed) = encode_whole(Isa::best(), layout, &raw)?;
-    Ok((raw, shape, packed))
+    (0..9 * CHUNK as u32 + 333).flat_map(element).collect()
 }

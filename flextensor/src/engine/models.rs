@@ -68,6 +68,9 @@ impl Engine {
             self.settings.profiling_iters + if is_profiled { 0 } else { self.settings.discovery_iters };
         state.recorder.is_timing = state.steering.wants_timing();
         self.wants_hints.store(true, Ordering::Relaxed);
+        if is_profiled {
+            state.prefetch();
+        }
         Ok(ids)
     }
 

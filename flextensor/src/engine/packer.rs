@@ -1,6 +1,7 @@
 //! Prepares the packed forms of weights in the background.
 
 use super::weight::Weights;
+use crate::codec::Layout;
 use crate::sources::{self, Batch, Cache, Cargo, Job, Pool};
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -62,5 +63,17 @@ impl Packer {
             }
         }
         true
+    }
+}
+
+/// f32 files often hold widened bf16, which packs far better. A sample of the largest weight speaks for all, until the
+/// survey has seen each.
+pub fn spot_widened(weights: &mut Weights) {
+    let singles = || weights.iter().filter(|(_, weight)| weight.label.layout == Some(Layout::Single));
+    let Some(largest) = singles().filter_map(|(_, weight)| weight.raw.as_ref()).max_by_key(|raw| raw.len) else { return };
+    let mut sample = vec![0; largest.len.min(4096)];
+    if largest.raw_home().read(0, &mut sample).is_ok() && sample.chunks(4).all(|element| element[..2] == [0, 0]) {
+        let ids: Vec<_> = singles().map(|(id, _)| id).collect();
+        ids.into_iter().for_each(|id| weights[id].label.layout = Some(Layout::Widened));
     }
 }

@@ -1,7 +1,7 @@
 //! Decides when to measure, when to plan, and whether a better plan is worth changing to.
 
 use super::allowance::{Allowance, Limit};
-use super::packer::Packer;
+use super::packer::{self, Packer};
 use super::recorder::{Ended, Recorder};
 use super::store::Store;
 use super::workload::{Knowledge, Packing, too_small};
@@ -210,7 +210,7 @@ impl Steering {
     }
 
     /// Starts the survey if packing would probably repay it.
-    fn consider_packing(&mut self, store: &Store, ready: &Workload, seconds: f64, periods: f64) {
+    fn consider_packing(&mut self, store: &mut Store, ready: &Workload, seconds: f64, periods: f64) {
         let Some(packer) = self.packer.as_ref().filter(|packer| !packer.is_busy()) else { return };
         let untried = store.weights.iter().map(|(_, weight)| weight).filter(|weight| {
             weight.label.layout.is_some() && !weight.label.by_rows && weight.packed.is_none() && weight.raw.is_some()
@@ -219,6 +219,7 @@ impl Steering {
         if bytes == 0.0 || seconds < ready.compute_seconds() * (1.0 + LEAST_GAIN.1) {
             return;
         }
+        packer::spot_widened(&mut store.weights);
         let (expected, _) = self.knowledge.workload(store, Packing::Expected { cached: packer.cache.is_some() });
         let gain = planner::fastest(&expected, self.allowance.bytes).map_or(0.0, |plan| seconds - plan.seconds);
         if gain < seconds * LEAST_GAIN.1 || gain * periods < bytes / ready.link.rate.min(PACKING_RATE) {

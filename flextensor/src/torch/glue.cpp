@@ -50,6 +50,7 @@ struct Managed final : c10::StorageImpl {
 
     Managed(size_t bytes, c10::Device device)
         : StorageImpl(use_byte_size_t(), static_cast<int64_t>(bytes), c10::DataPtr(nullptr, device), nullptr, false) {
+        if (bytes == 0) return;
         release_data_and_set_meta_custom_data_ptr_error_msg_(
             "flextensor: the memory of an offloaded tensor cannot be read directly; read `tensor.copy()` instead, "
             "and save a model with `Offloaded::save`");

@@ -60,7 +60,7 @@ fn structs_enums_and_generics_give_their_paths() {
     assert_eq!(paths(&pair), "0 3");
     assert!(!pair.1.data_ptr().is_null());
     let choices = [Choice::Nothing, Choice::Tuple(tensor()), Choice::Named { r#type: tensor(), size: 1 }];
-    assert_eq!(paths(choices), "1.0 2.type");
+    assert_eq!(paths(choices), "1 2.type");
     assert_eq!(
         paths(Generic { borrowed: &tensor(), _settings: std::io::stdout(), array: [tensor(), tensor()] }),
         "borrowed array.0 array.1"

@@ -79,7 +79,7 @@ macro_rules! architectures {
 }
 
 architectures! {
-    stock_alexnet: 64, |vs| alexnet::alexnet(vs, 10);
+    stock_alexnet: 224, |vs| alexnet::alexnet(vs, 10);
     stock_convmixer: 28, |vs| convmixer::c1024_20(vs, 10);
     stock_densenet: 224, |vs| densenet::densenet121(vs, 10);
     stock_dinov2: 56, dinov2::vit_small;
