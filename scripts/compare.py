@@ -74,7 +74,7 @@ def run(case: Case, args: argparse.Namespace, cache: str) -> Figures | None:
     if is_ours:
         budget = "none" if case.share is None else f"{case.share * 100:g}%"
         flags = OURS.get(case.system, []) + ([cache] if case.system == "cached" else [])
-        flags += ["--read-rate", args.read_rate] if args.read_rate else []
+        flags += ["--read-rate", f"{args.read_rate:.0f}"] if args.read_rate else []
         command = [str(args.llama), "--json", "--model", str(args.model), "--budget", budget, *common, *flags]
         command += ["--new-tokens", str(args.new_tokens), "--prefills", str(args.prefills)]
     else:
@@ -85,7 +85,9 @@ def run(case: Case, args: argparse.Namespace, cache: str) -> Figures | None:
             with file.open("rb") as stream:
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     began = time.perf_counter()
-    environment = {**os.environ, "LD_LIBRARY_PATH": f"{Path(torch.__file__).parent}/lib:{os.getenv('LD_LIBRARY_PATH', '')}"}
+    libraries = f"{Path(torch.__file__).parent}/lib:{os.getenv('LD_LIBRARY_PATH', '')}"
+    # `llama` turns cuDNN's attention off, which is slow at decoding, so the peers do too.
+    environment = {**os.environ, "LD_LIBRARY_PATH": libraries, "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     print(f"{case} at {case.share or 1:.0%}: {time.perf_counter() - began:.0f} s", file=sys.stderr, flush=True)
     if done.returncode != 0:
@@ -159,7 +161,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=32, help="with 1, the prefill is what is timed")
     parser.add_argument("--peer-tokens", type=int, default=12, help="peers have nothing to learn, and need fewer")
     parser.add_argument("--prefills", type=int, default=1)
-    parser.add_argument("--read-rate", help="simulate a slower disk for our runs, such as 1.5GB")
+    parser.add_argument("--read-rate", type=float, help="simulate a disk of this many bytes a second for our runs")
     parser.add_argument("--log", type=Path, help="append every run's figures to this file")
     args = parser.parse_args()
     if not Path(args.model).exists():
@@ -177,7 +179,7 @@ def main() -> None:
         if "cached" in args.systems:
             run(Case("cached", min(args.shares)), args, cache)
         for _ in range(args.rounds):
-            rates.append(gpu_link_rate() if args.device == "cuda" else disk_read_rate(files[0]))
+            rates.append(gpu_link_rate() if args.device == "cuda" else args.read_rate or disk_read_rate(max(files, key=os.path.getsize)))
             for case in cases:
                 results[case] += filter(None, [run(case, args, cache)])
     if not print_table(results, sum(file.stat().st_size for file in files), rates, args):

@@ -15,7 +15,9 @@ const FORMS: [(&str, Layout, Kind, Kind); 4] = [
 ];
 
 fn main() {
-    println!("| Weights, 32 MiB of random normal | Ratio | On | Decoding, GB/s of output | Survey and encoding, GB/s |\n|---|---|---|---|---|");
+    println!(
+        "| Weights, 32 MiB of random normal | Ratio | On | Decoding, GB/s of output | Survey and encoding, GB/s |\n|---|---|---|---|---|"
+    );
     for (name, layout, precision, kind) in FORMS {
         let random = |bytes: usize| {
             let count = (bytes / layout.element_bytes()) as i64;
@@ -23,14 +25,18 @@ fn main() {
         };
         let raw = random(32 << 20);
         let (shape, mut packed) = codec::encode_whole(Isa::best(), layout, &raw).unwrap();
-        let (ratio, gigabytes, mut out) = (packed.len() as f64 / raw.len() as f64, raw.len() as f64 / 1e9, vec![1; raw.len()]);
+        let (ratio, gigabytes, mut out) =
+            (packed.len() as f64 / raw.len() as f64, raw.len() as f64 / 1e9, vec![1; raw.len()]);
         for isa in Isa::available() {
             let encoding = median_seconds(9, || {
                 let mut survey = codec::Survey::new(isa, layout);
                 raw.chunks(codec::PIECE).for_each(|piece| survey.add(piece));
                 let shape = survey.finish().unwrap();
                 for (index, piece) in raw.chunks(codec::PIECE).enumerate() {
-                    codec::encode_piece(isa, &shape, index, piece, &mut |at, len, fill| fill(&mut packed[at..at + len])).unwrap();
+                    codec::encode_piece(isa, &shape, index, piece, &mut |at, len, fill| {
+                        fill(&mut packed[at..at + len])
+                    })
+                    .unwrap();
                 }
             });
             let decoding = median_seconds(21, || codec::decode(isa, &shape, &packed, 0, &mut out).unwrap());
@@ -41,15 +47,19 @@ fn main() {
             // Larger than the GPU's cache.
             let raw = raw.repeat(8);
             let rate = raw.len() as f64 / 1e9 / time_gpu_unpacking(layout, &raw).unwrap();
-            println!("| {name} | {ratio:.3} | GPU, 256 MiB | {rate:.0} (memory traffic {:.0}) | |", rate * (1.0 + ratio));
+            println!(
+                "| {name} | {ratio:.3} | GPU, 256 MiB | {rate:.0} (memory traffic {:.0}) | |",
+                rate * (1.0 + ratio)
+            );
         }
     }
     for file in std::env::args().filter(|argument| argument.ends_with(".safetensors")) {
         let tensors = Tensor::read_safetensors(&file).unwrap();
         for (name, layout, _, kind) in [FORMS[0], FORMS[1], FORMS[3]] {
-            let sizes = tensors.iter().map(|(_, tensor)| bytes_of(&tensor.to_kind(kind))).map(|raw| {
-                (raw.len(), codec::encode_whole(Isa::best(), layout, &raw).unwrap().1.len().min(raw.len()))
-            });
+            let sizes = tensors
+                .iter()
+                .map(|(_, tensor)| bytes_of(&tensor.to_kind(kind)))
+                .map(|raw| (raw.len(), codec::encode_whole(Isa::best(), layout, &raw).unwrap().1.len().min(raw.len())));
             let (raw, packed) = sizes.fold((0, 0), |sums, sizes| (sums.0 + sizes.0, sums.1 + sizes.1));
             println!("{file} as {name}: {:.4}", packed as f64 / raw as f64);
         }

@@ -1,1 +1,1 @@
-//! x
+//! The compile errors of flextensor's macros. The cases are in `tests/cases`.

@@ -87,6 +87,9 @@ fn median(mut values: Vec<f64>) -> Option<f64> {
 }
 
 fn main() -> Result<()> {
+    // On recent GPUs libtorch prefers cuDNN's attention, which spends 45 ms on a new graph for each length of the cache.
+    // SAFETY: the only other threads are libtorch's, which are idle.
+    unsafe { std::env::set_var("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1") };
     let arguments = Arguments::parse();
     let needs_text = arguments.prompt_tokens.is_none();
     let folder = hub::locate(&arguments.model, &["config.json", "tokenizer.json"][..1 + usize::from(needs_text)])?;

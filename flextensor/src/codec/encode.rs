@@ -22,6 +22,7 @@ pub struct Survey {
 }
 
 impl Survey {
+    /// A survey that has seen nothing.
     pub fn new(isa: Isa, layout: Layout) -> Self {
         let shape = Shape { layout, raw_bytes: 0, table: [0; 8], escapes_before: vec![0] };
         Self { isa, shape, escapes: 0, has_low_halves: false }

@@ -44,6 +44,7 @@ impl Isa {
         wide.chain([Set::Portable]).map(Self)
     }
 
+    /// The fastest.
     pub fn best() -> Self {
         Self::available().next().unwrap_or(Self(Set::Portable))
     }

@@ -41,6 +41,7 @@ pub enum Layout {
 }
 
 impl Layout {
+    /// The size of a raw element.
     pub fn element_bytes(self) -> usize {
         if matches!(self, Self::Brain | Self::Half) { 2 } else { 4 }
     }

@@ -57,7 +57,7 @@ impl Transfer for Read {
 impl Cpu {
     pub fn new(spill: Spill) -> Self {
         let traits = Traits {
-            model: format!("cpu with {} threads", tch::get_num_threads()),
+            model: "cpu".into(),
             source: "disk",
             link: Link { rate: 5e9, latency: 60e-6, slack: 4e-3 },
             compute_rate: 20e9,

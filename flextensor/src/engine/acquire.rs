@@ -272,6 +272,8 @@ impl State {
         let has_shrunk = self.steering.allowance.is_due() && self.steering.poll_memory(&mut self.store)?;
         if has_shrunk || (self.steering.review_is_due && self.steering.review(&mut self.store, None)?) {
             self.reset_window();
+            self.recorder.stop_timing();
+            self.steering.is_settling = true;
         }
         Ok(())
     }

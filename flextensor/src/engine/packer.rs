@@ -70,7 +70,9 @@ impl Packer {
 /// survey has seen each.
 pub fn spot_widened(weights: &mut Weights) {
     let singles = || weights.iter().filter(|(_, weight)| weight.label.layout == Some(Layout::Single));
-    let Some(largest) = singles().filter_map(|(_, weight)| weight.raw.as_ref()).max_by_key(|raw| raw.len) else { return };
+    let Some(largest) = singles().filter_map(|(_, weight)| weight.raw.as_ref()).max_by_key(|raw| raw.len) else {
+        return;
+    };
     let mut sample = vec![0; largest.len.min(4096)];
     if largest.raw_home().read(0, &mut sample).is_ok() && sample.chunks(4).all(|element| element[..2] == [0, 0]) {
         let ids: Vec<_> = singles().map(|(id, _)| id).collect();

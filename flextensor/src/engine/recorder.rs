@@ -74,6 +74,12 @@ impl Recorder {
         }
     }
 
+    /// Leaves the pass under way untimed.
+    pub fn stop_timing(&mut self) {
+        self.is_timing = false;
+        self.visits.clear();
+    }
+
     /// Notes a use, and returns the pass that it ends, if any.
     pub fn observe(&mut self, id: usize, model: usize) -> Option<Ended> {
         if id >= self.repeats.len() {

@@ -32,6 +32,8 @@ pub struct Steering {
     pub passes_to_time: u32,
     pub timed_left: u32,
     pub is_paused: bool,
+    /// The pass under way is loading weights for a better plan, so its times say nothing.
+    pub is_settling: bool,
     /// The last pass, timed or not.
     last: Option<Ended>,
     /// Passes of the current workload so far, and the count at which the plan is next reviewed.
@@ -55,6 +57,7 @@ impl Steering {
             passes_to_time,
             timed_left: 0,
             is_paused: false,
+            is_settling: false,
             last: None,
             age: 0,
             next_review: 1,
@@ -70,6 +73,10 @@ impl Steering {
     }
 
     pub fn end_pass(&mut self, pass: Ended, recorder: &mut Recorder, store: &mut Store) {
+        if std::mem::take(&mut self.is_settling) {
+            store.device.take_link_time();
+            return;
+        }
         let has_changed = |last: &Ended| last.order != pass.order || differ(last.seconds, pass.seconds);
         if recorder.is_timing {
             self.timed_left = self.timed_left.saturating_sub(1);

@@ -47,6 +47,7 @@ impl Knowledge {
             packed: packed(weight),
             fixed: weight.label.fixed,
             by_rows: weight.label.by_rows,
+            current: Some(weight.choice),
         };
         let items =
             (0..store.weights.id_limit()).map(|id| store.weights.get(id).map_or_else(Item::default, item)).collect();
@@ -65,7 +66,8 @@ impl Knowledge {
         steps.retain(|step| store.weights.get(step.item).is_some());
         let is_whole = |group: &&Vec<usize>| group.iter().all(|&id| store.weights.get(id).is_some());
         let groups = self.groups.iter().filter(is_whole).cloned().collect();
-        (Workload { items, steps, groups, link, unpacking, interference: traits.interference }, passes)
+        let granule = device.size(1).slot;
+        (Workload { items, steps, groups, granule, link, unpacking, interference: traits.interference }, passes)
     }
 
     /// Drops all mention of weights that are gone, before their ids are used again.

@@ -50,6 +50,8 @@ pub struct Item {
     pub fixed: Option<Placement>,
     /// Only ever looked up by rows, so the ring need not have room for it.
     pub by_rows: bool,
+    /// What the plan in force says. A change costs a load, so a plan that keeps to it is preferred.
+    pub current: Option<Choice>,
 }
 
 /// One use of a weight, and the seconds of compute until the next use of any.
@@ -87,6 +89,8 @@ pub struct Workload {
     pub steps: Vec<Step>,
     /// Items that one operator needs together.
     pub groups: Vec<Vec<usize>>,
+    /// Every slot is a multiple of this many bytes, and so must the ring be.
+    pub granule: u64,
     pub link: Link,
     pub unpacking: Unpacking,
     /// Seconds of compute lost for each second that the link is busy, where the two share memory or cores.

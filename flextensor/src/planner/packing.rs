@@ -59,14 +59,16 @@ fn scratch(workload: &Workload, packed: &[bool]) -> u64 {
     (0..packed.len()).map(slot).chain(groups).max().unwrap_or(0)
 }
 
-/// Marks weights all along the model until at least `share` of the savings is reached.
+/// Marks weights all along the model until at least `share` of the savings is reached. A larger share marks the same
+/// weights and more, so that a change of plan repacks few.
 fn evenly(savings: &[u64], share: f64) -> Vec<bool> {
-    let (mut seen, mut taken) = (0, 0);
-    let take = |&saving: &u64| {
-        seen += saving;
-        let is_due = saving > 0 && (taken as f64) < seen as f64 * share;
-        taken += if is_due { saving } else { 0 };
-        is_due
-    };
-    savings.iter().map(take).collect()
+    let mut order: Vec<_> = (0..savings.len()).filter(|&item| savings[item] > 0).enumerate().collect();
+    // Multiples of the golden ratio fill any stretch evenly.
+    order.sort_unstable_by_key(|&(rank, _)| (rank as u32).wrapping_mul(0x9e37_79b9));
+    let (mut marked, mut wanted) = (vec![false; savings.len()], savings.iter().sum::<u64>() as f64 * share);
+    for (_, item) in order {
+        marked[item] = wanted > 0.0;
+        wanted -= savings[item] as f64;
+    }
+    marked
 }

@@ -3,17 +3,29 @@
 use super::simulate::pass_seconds;
 use super::{Choice, Placement, Plan, Workload};
 
-/// Ring sizes to try, as multiples of the largest streamed weight.
-const RING_MULTIPLES: [u64; 9] = [1, 2, 3, 4, 6, 8, 12, 16, 32];
+/// Ring sizes to try, in eighths of the largest streamed weight.
+const RING_EIGHTHS: [u64; 11] = [8, 9, 12, 16, 24, 32, 48, 64, 96, 128, 256];
 /// How many limits on the size of a streamed weight to try.
 const MOST_CAPS: usize = 6;
 /// Between plans that are equally fast, this prefers the one that leaves the link idler.
 const LINK_PENALTY: f64 = 0.01;
+/// A plan that moves every weight must be this much faster than one that moves none.
+const UPHEAVAL_PENALTY: f64 = 0.08;
 
 /// Which weights are packed if resident, and which if streamed.
 pub struct Forms {
     pub resident: Vec<bool>,
     pub streamed: Vec<bool>,
+}
+
+/// Among weights that gain alike from being resident, those that are streamed first.
+#[derive(Clone, Copy)]
+enum First {
+    Any,
+    /// Those that stream now, so that little changes.
+    Streaming,
+    /// Those that fit into the ring beside the largest, and so keep the link busy while that is in use.
+    UpTo(u64),
 }
 
 /// What one weight costs in either place.
@@ -114,19 +126,25 @@ impl<'a> Search<'a> {
     /// The fastest plan within `budget`, with its score. Its scratch is left to the caller.
     pub fn best(&self, budget: u64) -> Option<(Plan, f64)> {
         let mut best: Option<(Plan, f64)> = None;
+        let has_plan = self.workload.items.iter().any(|item| item.current.is_some_and(|choice| choice.resident));
         // The cap of 0 comes first: if everything fits, nothing is faster.
         for cap in self.caps().into_iter().rev() {
             let (forced, least_ring) = self.needs(cap);
             let Some(room) = budget.checked_sub(forced).filter(|room| *room >= least_ring) else { continue };
             let hidden_delay = (self.workload.link.slack * self.workload.link.rate) as u64;
-            let mut rings: Vec<_> = RING_MULTIPLES.iter().map(|multiple| (multiple * least_ring).min(room)).collect();
+            let mut rings: Vec<_> = RING_EIGHTHS.iter().map(|eighths| (eighths * least_ring / 8).min(room)).collect();
             if least_ring > 0 && rings[rings.len() - 1] < 2 * hidden_delay {
                 rings.extend([hidden_delay, 2 * hidden_delay].map(|ring| ring.clamp(least_ring, room)));
             }
             rings.dedup();
-            for ring in rings {
-                let (plan, link_seconds) = self.plan(cap, room - ring, ring, budget);
-                let score = plan.seconds + LINK_PENALTY * link_seconds;
+            let candidates = rings.into_iter().flat_map(|ring| {
+                let beside = (ring < 2 * least_ring).then_some(First::UpTo(ring - least_ring));
+                let firsts = [has_plan.then_some(First::Streaming), Some(First::Any), beside];
+                firsts.into_iter().flatten().map(move |first| (ring, first))
+            });
+            for (ring, first) in candidates {
+                let (plan, link_seconds) = self.plan(cap, room - ring, ring, budget, first);
+                let score = (plan.seconds + LINK_PENALTY * link_seconds) * self.upheaval(&plan);
                 if link_seconds == 0.0 {
                     return Some((plan, score));
                 }
@@ -138,15 +156,30 @@ impl<'a> Search<'a> {
         best
     }
 
+    /// A factor of a little over 1 that grows with the share of the weights that would change places.
+    fn upheaval(&self, plan: &Plan) -> f64 {
+        let (mut moved, mut all) = (0, 1);
+        for (item, choice) in self.workload.items.iter().zip(&plan.choices) {
+            all += item.size.moved;
+            moved += item.size.moved * u64::from(item.current.is_some_and(|now| now.resident != choice.resident));
+        }
+        1.0 + UPHEAVAL_PENALTY * moved as f64 / all as f64
+    }
+
     /// Streams the weights that gain least from being resident, until the others fit into `room`.
-    fn plan(&self, cap: u64, room: u64, ring: u64, budget: u64) -> (Plan, f64) {
+    fn plan(&self, cap: u64, room: u64, ring: u64, budget: u64, first: First) -> (Plan, f64) {
         let items = &self.workload.items;
         let mut resident: Vec<_> = items.iter().map(|item| item.fixed != Some(Placement::Streamed)).collect();
         let kept = |&(item, _): &(usize, f64)| self.costs[item].kept;
-        let classes = self
-            .classes
-            .iter()
-            .map(|class| class.iter().copied().filter(|&(item, _)| !self.must_stay(item, cap)).collect::<Vec<_>>());
+        let classes = self.classes.iter().flat_map(|class| {
+            let free = class.iter().copied().filter(|&(item, _)| !self.must_stay(item, cap));
+            let goes_first = |item: usize| match first {
+                First::Any => true,
+                First::Streaming => items[item].current.is_none_or(|choice| !choice.resident),
+                First::UpTo(slot) => self.costs[item].slot <= slot,
+            };
+            <[Vec<_>; 2]>::from(free.partition(|&(item, _)| goes_first(item)))
+        });
         let classes: Vec<_> = classes.collect();
         let mut excess = classes.iter().flatten().map(kept).sum::<u64>() as i64 - room.min(i64::MAX as u64) as i64;
         for class in &classes {
@@ -169,6 +202,7 @@ impl<'a> Search<'a> {
         let kept = sum(true, |cost| cost.kept);
         // The ring takes what nothing else can use, but no more than every streamed weight at once.
         let ring = (budget - kept).min(ring.saturating_mul(2)).min(sum(false, |cost| cost.slot));
+        let ring = ring - ring % self.workload.granule;
         let link_seconds = self.costs.iter().zip(&resident).filter(|(_, is)| !**is).map(|(cost, _)| cost.link).sum();
         let choice = |(item, &resident): (usize, &bool)| Choice {
             resident,
@@ -182,11 +216,11 @@ impl<'a> Search<'a> {
     /// Streams at least `wanted` bytes of a class, or all of it, evenly over the compute. Returns how many.
     fn spread(&self, class: &[(usize, f64)], wanted: u64, resident: &mut [bool]) -> u64 {
         let mut left: u64 = class.iter().map(|&(item, _)| self.costs[item].kept).sum();
-        let mut streamed = 0;
+        let (mut streamed, end) = (0, class.last().map_or(1.0, |&(_, progress)| progress));
         for &(item, progress) in class {
             let bytes = self.costs[item].kept;
             left -= bytes;
-            let is_due = (streamed + bytes / 2) as f64 <= wanted as f64 * progress;
+            let is_due = (streamed + bytes / 2) as f64 * end <= wanted as f64 * progress;
             if streamed < wanted && (is_due || streamed + left < wanted) {
                 resident[item] = false;
                 streamed += bytes;

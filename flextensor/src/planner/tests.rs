@@ -1,1 +1,206 @@
-//! Tests.
+//! Plans are judged by an event simulation that shares no code with the planner's own estimate.
+
+use super::*;
+use proptest::prelude::*;
+use serde_json::Value;
+use std::collections::VecDeque;
+
+const COPY_LATENCY: f64 = 10e-6;
+
+fn size(bytes: u64) -> Size {
+    Size { moved: bytes, kept: bytes.next_multiple_of(512), slot: bytes.next_multiple_of(512) }
+}
+
+fn workload(items: Vec<Item>, steps: Vec<Step>, rate: f64) -> Workload {
+    let link = Link { rate, latency: COPY_LATENCY, slack: 0.0 };
+    let unpacking = Unpacking { rate: 1e12, latency: 5e-6 };
+    Workload { items, steps, groups: Vec::new(), granule: 512, link, unpacking, interference: 0.0 }
+}
+
+struct Case {
+    name: String,
+    workload: Workload,
+    budget: u64,
+    weights: u64,
+    floor: f64,
+    peer_seconds: f64,
+    peer_peak: u64,
+}
+
+/// FlexTensor's plans. A block's time is split among its tensors by bytes.
+fn cases(packed_ratio: Option<f64>) -> Vec<Case> {
+    let data: Value = serde_json::from_str(include_str!("../../../tests/data/plans.json")).unwrap();
+    let number = |value: &Value| value.as_f64().unwrap();
+    let case = |case: &Value| {
+        let (model, mut items, mut steps) = (case["model"].as_str().unwrap(), Vec::new(), Vec::new());
+        for block in data["models"][model].as_array().unwrap() {
+            let tensors: Vec<_> = block["tensors"].as_array().unwrap().iter().map(|pair| number(&pair[1])).collect();
+            for &bytes in &tensors {
+                let compute = number(&block["compute_ms"]) / 1e3 * bytes / tensors.iter().sum::<f64>();
+                steps.push(Step { item: items.len(), compute });
+                let packed = |ratio: f64| Packed { size: size((bytes * ratio) as u64), streams: true };
+                let packed = packed_ratio.filter(|_| bytes >= 131_072.0).map(packed);
+                items.push(Item { size: size(bytes as u64), packed, ..Item::default() });
+            }
+        }
+        let (budget, weights, rate) = (&case["budget_bytes"], &case["weight_bytes"], &case["link_gb_per_s"]);
+        Case {
+            name: format!("{model} at {:.0}% and {rate} GB/s", 100.0 * number(budget) / number(weights)),
+            workload: workload(items, steps, number(rate) * 1e9),
+            budget: number(budget) as u64,
+            weights: number(weights) as u64,
+            floor: number(&case["floor_pass_ms"]) / 1e3,
+            peer_seconds: number(&case["flextensor"]["pass_ms"]) / 1e3,
+            peer_peak: number(&case["flextensor"]["peak_bytes"]) as u64,
+        }
+    };
+    data["cases"].as_array().unwrap().iter().map(case).collect()
+}
+
+/// Steps a link and a processor from event to event, with real addresses in the ring. Returns the mean time of a pass
+/// after the first few, and the memory that the plan takes.
+fn simulate(workload: &Workload, plan: &Plan) -> (f64, u64) {
+    const WARM: usize = 4;
+    const TIMED: usize = 8;
+    let period = workload.steps.len();
+    let at = |position: usize| {
+        let step = workload.steps[position % period];
+        (step, &workload.items[step.item], plan.choices[step.item])
+    };
+    let streams = (0..period).any(|position| !at(position).2.resident);
+    let next_streamed = |from: usize| (from..).find(|&position| !at(position).2.resident).unwrap();
+    let (mut slots, mut cursor) = (VecDeque::<std::ops::Range<u64>>::new(), 0);
+    let (mut to_copy, mut arrived, mut to_run) = (0, 0, 0);
+    let (mut copy_ends, mut run_ends, mut now, mut began) = (None, None, 0.0, 0.0);
+    while to_run < (WARM + TIMED) * period {
+        if streams && copy_ends.is_none() {
+            to_copy = next_streamed(to_copy);
+            let (_, item, choice) = at(to_copy);
+            let Size { moved, slot, .. } = item.size(choice.packed);
+            let start = if cursor + slot > plan.ring { 0 } else { cursor };
+            assert!(slot <= plan.ring);
+            if slots.iter().all(|taken| taken.end <= start || start + slot <= taken.start) {
+                cursor = start + slot;
+                slots.push_back(start..cursor);
+                copy_ends = Some(now + COPY_LATENCY + moved as f64 / workload.link.rate);
+            }
+        }
+        let (step, item, choice) = at(to_run);
+        if run_ends.is_none() && (choice.resident || to_run < arrived) {
+            assert!(!choice.packed || item.size.slot <= plan.scratch);
+            let unpacking = workload.unpacking.latency + item.size.moved as f64 / workload.unpacking.rate;
+            run_ends = Some(now + step.compute + if choice.packed { unpacking } else { 0.0 });
+        }
+        now = copy_ends.into_iter().chain(run_ends).min_by(f64::total_cmp).expect("a deadlock");
+        if copy_ends.take_if(|ends| *ends == now).is_some() {
+            to_copy += 1;
+            arrived = to_copy;
+        }
+        if run_ends.take_if(|ends| *ends == now).is_some() {
+            if !choice.resident {
+                slots.pop_front();
+            }
+            to_run += 1;
+            began = if to_run == WARM * period { now } else { began };
+        }
+    }
+    let resident = workload.items.iter().zip(&plan.choices).filter(|(_, choice)| choice.resident);
+    let kept: u64 = resident.map(|(item, choice)| item.size(choice.packed).kept).sum();
+    ((now - began) / TIMED as f64, kept + plan.ring + plan.scratch)
+}
+
+#[test]
+fn plans_keep_the_budget_beat_flextensors_and_come_near_the_floor() {
+    for Case { name, workload, budget, weights, floor, peer_seconds, .. } in cases(None) {
+        let plan = fastest(&workload, budget).unwrap();
+        let (seconds, peak) = simulate(&workload, &plan);
+        println!("{name}: {:.3} of the floor, {:.3}× FlexTensor's plan", seconds / floor, peer_seconds / seconds);
+        assert!(peak == plan.peak && peak <= budget, "{name}");
+        assert!(seconds <= peer_seconds + 1e-9, "{name}: {seconds} against {peer_seconds}");
+        assert!(budget < weights / 4 || seconds <= 1.05 * floor, "{name}: {seconds} against {floor}");
+        assert!((plan.seconds / seconds - 1.0).abs() < 0.03, "{name}: predicted {}, not {seconds}", plan.seconds);
+        assert_eq!(fastest(&workload, budget), Some(plan));
+    }
+}
+
+#[test]
+fn the_leanest_plan_needs_little_where_copies_can_be_hidden() {
+    let hidden = cases(None).into_iter().filter(|case| case.floor <= case.workload.compute_seconds() * 1.0001);
+    let hidden: Vec<_> = hidden.collect();
+    assert_eq!(hidden.len(), 3);
+    for Case { name, mut workload, budget, weights, peer_peak, .. } in hidden {
+        println!("{name}: {} bytes with the embedding moved whole", leanest(&workload, budget, 0.01).unwrap().peak);
+        // As the runtime runs a Llama. Whole, its embedding and head would be half of FlexTensor's peak by themselves.
+        if name.starts_with("llama") {
+            workload.items[workload.steps.remove(0).item].by_rows = true;
+        }
+        let (seconds, peak) = simulate(&workload, &leanest(&workload, budget, 0.01).unwrap());
+        let bound = weights as f64 * 1.05 - (workload.link.rate * workload.compute_seconds()).min(weights as f64);
+        let allowed = (peer_peak as f64 / 2.0).max(bound);
+        println!("{name}: {peak} bytes, against FlexTensor's {peer_peak} and a target of {allowed:.0}");
+        assert!(seconds <= workload.compute_seconds() * 1.01, "{name}: {seconds}");
+        assert!(peak as f64 <= allowed, "{name}");
+    }
+}
+
+#[test]
+fn packing_doubles_and_triples_flextensors_speed_in_decoding_and_never_loses() {
+    for (case, raw) in cases(Some(0.705)).into_iter().zip(cases(None)) {
+        let Case { name, workload, budget, weights, peer_seconds, .. } = case;
+        let (seconds, peak) = simulate(&workload, &fastest(&workload, budget).unwrap());
+        println!("{name}, packed: {:.2}× FlexTensor's plan", peer_seconds / seconds);
+        assert!(peak <= budget && seconds <= simulate(&raw.workload, &fastest(&raw.workload, budget).unwrap()).0);
+        let target = if budget > weights / 2 { 3.0 } else { 2.0 };
+        assert!(!name.contains("decode") || peer_seconds / seconds >= target, "{name}");
+    }
+}
+
+fn any_workload() -> impl Strategy<Value = Workload> {
+    let fixed = prop::option::weighted(0.1, prop_oneof![Just(Placement::Resident), Just(Placement::Streamed)]);
+    let item = (6..27_u32, 1.0..2.0, prop::option::of((0.3..0.95, any::<bool>())), fixed, any::<Option<bool>>())
+        .prop_map(|(power, factor, packed, fixed, resident): (u32, f64, Option<(f64, bool)>, _, Option<bool>)| {
+            let bytes = f64::from(1 << power) * factor;
+            let packed = packed.map(|(ratio, streams)| Packed { size: size((bytes * ratio) as u64), streams });
+            Item {
+                size: size(bytes as u64),
+                packed,
+                fixed,
+                by_rows: false,
+                current: resident.map(|resident| Choice { resident, packed: false }),
+            }
+        });
+    prop::collection::vec(item, 1..40).prop_flat_map(|items| {
+        let step = (0..items.len(), 0.0..1e-3).prop_map(|(item, compute)| Step { item, compute });
+        let group = prop::collection::btree_set(0..items.len(), 1..3).prop_map(Vec::from_iter);
+        (prop::collection::vec(step, 1..80), prop::collection::vec(group, 0..4), 1e8..1e11)
+            .prop_map(move |(steps, groups, rate)| Workload { groups, ..workload(items.clone(), steps, rate) })
+    })
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(200))]
+
+    #[test]
+    fn any_plan_keeps_its_budget_and_has_room_for_every_operator(
+        workload in any_workload(),
+        share in 0.0..1.2,
+        slowdown in prop::option::of(0.0..0.5),
+    ) {
+        let least = smallest_budget(&workload);
+        prop_assert!(fastest(&workload, least).is_some() && fastest(&workload, least - 1).is_none());
+        let budget = least + (workload.ample_budget() as f64 * share) as u64;
+        let plan = slowdown.map_or_else(|| fastest(&workload, budget), |slowdown| leanest(&workload, budget, slowdown));
+        let plan = plan.unwrap();
+        prop_assert!(simulate(&workload, &plan).1 <= budget && plan.ring % 512 == 0);
+        for (item, choice) in workload.items.iter().zip(&plan.choices) {
+            prop_assert!(item.fixed.is_none_or(|fixed| choice.resident == (fixed == Placement::Resident)));
+            prop_assert!(!choice.packed || item.packed.is_some_and(|form| choice.resident || form.streams));
+        }
+        for group in &workload.groups {
+            let parts = || group.iter().map(|&item| (&workload.items[item], plan.choices[item]));
+            let ring = parts().filter(|(_, choice)| !choice.resident).map(|(item, choice)| item.size(choice.packed).slot);
+            let scratch = parts().filter(|(_, choice)| choice.packed).map(|(item, _)| item.size.slot);
+            prop_assert!(ring.sum::<u64>() <= plan.ring && scratch.sum::<u64>() <= plan.scratch);
+        }
+    }
+}

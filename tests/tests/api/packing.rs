@@ -1,4 +1,4 @@
-//! Packed weights give the same bits. On the CPU, slow reads make the planner choose them.
+//! Packed weights give the same bits. Slow reads make the planner choose them.
 
 use flextensor::{Budget, Config, Offloaded};
 use flextensor_tests::*;
@@ -8,15 +8,13 @@ use tch::{Device, Kind, Tensor, nn};
 
 type Matrices = Vec<Tensor>;
 
-fn side(device: Device) -> i64 {
-    if device.is_cuda() { 2048 } else { 384 }
-}
+const SIDE: i64 = 384;
 
 fn matrices(kind: Kind, precision: Kind) -> impl Fn(&nn::Path) -> Matrices {
     move |vs| {
-        let (side, options) = (side(vs.device()), (precision, vs.device()));
+        let options = (precision, vs.device());
         (0..40)
-            .map(|index| vs.add(&index.to_string(), (Tensor::randn([side, side], options) * 0.04).to_kind(kind), false))
+            .map(|index| vs.add(&index.to_string(), (Tensor::randn([SIDE, SIDE], options) * 0.04).to_kind(kind), false))
             .collect()
     }
 }
@@ -27,15 +25,18 @@ fn forward(model: &Matrices) -> Tensor {
 }
 
 fn slow(device: Device, share: f64) -> Config {
-    let config = Config::new().device(device).budget(Budget::OfWeights(share));
-    if device.is_cuda() { config } else { config.max_read_rate(100_000_000) }
+    Config::new()
+        .device(device)
+        .budget(Budget::OfWeights(share))
+        .host_budget(Budget::Bytes(0))
+        .max_read_rate(100_000_000)
 }
 
 /// Runs passes, all of them right, until the plan packs, and then some more.
 fn run_until_packed(model: &Offloaded<Matrices>, plain: &Matrices) {
     let (expected, began) = (forward(plain), Instant::now());
     while model.runtime().report().memory.packed_weight_bytes == 0 {
-        assert!(began.elapsed() < Duration::from_secs(120), "it never packed:\n{}", model.runtime().report());
+        assert!(began.elapsed() < Duration::from_secs(40), "it never packed:\n{}", model.runtime().report());
         assert_same(&forward(model), &expected);
     }
     (0..3).for_each(|_| assert_same(&forward(model), &expected));

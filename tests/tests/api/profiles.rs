@@ -75,7 +75,7 @@ fn a_profile_that_does_not_fit_is_named_and_changes_no_result() {
 fn a_profile_of_format_1_opens() {
     let (fixture, x, folder) =
         (Fixture::new(Device::Cpu, Stack::of(6)), input(Device::Cpu), tempfile::tempdir().unwrap());
-    let name = "MODEL-DEVICE.json";
+    let name = "e726e7ca43ff7ab0-cpu.json";
     fs::write(folder.path().join(name), include_str!("../../data/profile-format-1.json")).unwrap();
     let model = fixture.load_with(config(Device::Cpu, 3 * MATRIX).profile_storage_dir(folder.path())).unwrap();
     assert_same(&model.run(&x, ORDER), &fixture.plain.run(&x, ORDER));

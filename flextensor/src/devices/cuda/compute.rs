@@ -4,6 +4,7 @@ use crate::devices::Buffer;
 use crate::error::{Error, Result};
 use crate::sources::Span;
 use crate::torch::accelerator::{self, AllocatorBytes};
+use crate::torch::deferred;
 use bytesize::ByteSize;
 use tch::{Device, Kind, Tensor};
 
@@ -31,6 +32,8 @@ impl Compute for Libtorch {
     }
 
     fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>> {
+        // A block may fetch weights while a constructor runs.
+        let _eager = deferred::suspend();
         match Tensor::f_empty([len as i64], (Kind::Uint8, Device::Cuda(self.0))) {
             Ok(tensor) => Ok(Box::new(tensor)),
             Err(error) => {

@@ -100,24 +100,32 @@ impl Cuda {
         unsafe { result::memcpy_dtoh_sync(out, from as u64) }.map_err(failed("copy a weight to the host"))
     }
 
+    /// Unpacks `raw`'s packed form `runs` times, fails unless that gives `raw`, and returns the seconds of a run.
+    pub fn time_unpacking(&self, layout: Layout, raw: &[u8], runs: u32) -> Result<f64> {
+        self.try_kernel(self.kernels()?, layout, raw, runs)
+    }
+
     fn kernels(&self) -> Result<&Kernels> {
         let checked = || {
             let kernels = Kernels::load(&self.context)?;
             let layouts = [Layout::Brain, Layout::Half, Layout::Single, Layout::Widened];
-            layouts.into_iter().try_for_each(|layout| self.try_kernel(&kernels, layout, &codec::known_block(layout), 1).map(drop))?;
+            layouts
+                .into_iter()
+                .try_for_each(|layout| self.try_kernel(&kernels, layout, &codec::known_block(layout), 1).map(drop))?;
             Ok(kernels)
         };
         self.kernels.get_or_init(checked).as_ref().map_err(Clone::clone)
     }
 
-    /// Unpacks `raw`'s packed form `runs` times, fails unless that gives `raw`, and returns the seconds of a run.
     fn try_kernel(&self, kernels: &Kernels, layout: Layout, raw: &[u8], runs: u32) -> Result<f64> {
         let (shape, packed) = codec::encode_whole(Isa::best(), layout, raw)?;
         let (input, output) = (self.allocate(packed.len())?, self.allocate(raw.len())?);
         let (mut unpacked, stream) = (vec![0; raw.len()], self.compute.stream()?);
         // SAFETY: both buffers are new and large enough, and each step is waited for.
         let seconds = unsafe {
-            self.feed.stream().copy(Span { address: packed.as_ptr() as usize, len: packed.len() }, input.span().address)?;
+            self.feed
+                .stream()
+                .copy(Span { address: packed.as_ptr() as usize, len: packed.len() }, input.span().address)?;
             self.context.synchronize()?;
             let began = self.stamp();
             (0..runs).try_for_each(|_| kernels.launch(stream, &shape, input.span().address, output.span().address))?;
@@ -126,14 +134,18 @@ impl Cuda {
             self.download(output.span().address, &mut unpacked)?;
             ended.seconds_since(&began).unwrap_or(0.0) / f64::from(runs)
         };
-        if unpacked == raw { Ok(seconds) } else { Err(Error::Device("the unpacking kernel gave wrong bytes on this GPU".into())) }
+        if unpacked == raw {
+            Ok(seconds)
+        } else {
+            Err(Error::Device("the unpacking kernel gave wrong bytes on this GPU".into()))
+        }
     }
 }
 
 /// The seconds in which the first GPU unpacks these bytes, for benchmarks.
 pub fn time_gpu_unpacking(layout: Layout, raw: &[u8]) -> Result<f64> {
     let cuda = Cuda::new(Context::new(0)?, Arc::new(Libtorch(0)), 0, false, Spill::new(None, None))?;
-    cuda.try_kernel(cuda.kernels()?, layout, raw, 50)
+    cuda.time_unpacking(layout, raw, 50)
 }
 
 impl Device for Cuda {

@@ -1,0 +1,258 @@
+//! An engine on a stand-in GPU, with pretend operators.
+
+use crate::codec::Layout;
+use crate::devices::cuda::{Compute, Context};
+use crate::devices::{Buffer, Cuda};
+use crate::engine::hold::Operand;
+use crate::engine::{Contents, Engine, Label, Limit, Settings};
+use crate::error::Result;
+use crate::sources::{Caching, DataFile, Extent, Home, Memory, Span, Spill};
+use crate::torch::accelerator::AllocatorBytes;
+use cudarc::driver::{result, sys};
+use parking_lot::Mutex;
+use std::io::Write;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+
+/// Once it is loaded, the stand-in is what the name `libcuda.so` finds.
+static STAND_IN: LazyLock<libloading::Library> = LazyLock::new(|| {
+    // SAFETY: it has no initialisers.
+    unsafe { libloading::Library::new(std::env::current_exe().unwrap().with_file_name("libcuda_stand_in.so")) }.unwrap()
+});
+
+macro_rules! stand_in {
+    ($name:ident($($argument:expr => $type:ty),*)) => {
+        // SAFETY: these are the function's parameters.
+        unsafe { STAND_IN.get::<extern "C" fn($($type),*) -> i32>(stringify!($name)).unwrap()($($argument),*) }
+    };
+}
+
+/// Plays libtorch: two compute streams, and an allocator that passes memory on in the order of a stream.
+#[derive(Clone)]
+pub struct Streams(Arc<Shared>);
+
+struct Shared {
+    handles: [usize; 2],
+    current: AtomicUsize,
+    freed: Mutex<Vec<Memory>>,
+}
+
+impl Drop for Shared {
+    /// The last kernels still use the freed memory.
+    fn drop(&mut self) {
+        take_fault(self.handles[0]);
+    }
+}
+
+fn take_fault(stream: usize) -> String {
+    let mut text = [0; 128];
+    let len = stand_in!(stand_in_take_fault(stream => usize, &mut text => &mut [u8; 128]));
+    String::from_utf8_lossy(&text[..len as usize]).into_owned()
+}
+
+struct Allocation(Option<Memory>, Streams);
+
+impl Buffer for Allocation {
+    fn span(&self) -> Span {
+        self.0.as_ref().unwrap().span()
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.1.scribble(self.span());
+        self.1.0.freed.lock().extend(self.0.take());
+    }
+}
+
+impl Streams {
+    fn current(&self) -> usize {
+        self.0.handles[self.0.current.load(Relaxed)]
+    }
+
+    fn kernel(&self, address: usize, values: &[u8], writes: bool) {
+        let (stream, start) = (self.current(), values.as_ptr() as usize);
+        stand_in!(stand_in_kernel(stream => usize, address => usize, start => usize, values.len() => usize, writes => bool));
+    }
+
+    /// Another owner of the memory uses it.
+    fn scribble(&self, span: Span) {
+        self.kernel(span.address, &vec![0xdd; span.len], true);
+    }
+}
+
+impl Compute for Streams {
+    fn stream(&self) -> Result<usize> {
+        Ok(self.current())
+    }
+
+    fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>> {
+        let memory = Memory::pages(len)?;
+        self.scribble(memory.span());
+        Ok(Box::new(Allocation(Some(memory), self.clone())))
+    }
+
+    fn allocator_bytes(&self) -> Result<AllocatorBytes> {
+        Ok(AllocatorBytes { allocated: 0, reserved: 0, peak: 0 })
+    }
+
+    fn empty_cache(&self) {}
+}
+
+/// A GPU that no other test has.
+pub fn new_gpu(host_budget: u64) -> (Cuda, Streams) {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    LazyLock::force(&STAND_IN);
+    let context = Context::new(NEXT.fetch_add(1, Relaxed) % 1024).unwrap();
+    let _entered = context.enter().unwrap();
+    let handles = [(); 2].map(|()| result::stream::create(result::stream::StreamKind::NonBlocking).unwrap() as usize);
+    let streams = Streams(Arc::new(Shared { handles, current: AtomicUsize::new(0), freed: Mutex::default() }));
+    // SAFETY: the driver is loaded.
+    assert!(unsafe { sys::culib().get::<extern "C" fn()>(b"stand_in_kernel") }.is_ok(), "this is a real driver");
+    stand_in!(stand_in_limit_locks(handles[0] => usize, usize::MAX => usize));
+    let cuda = Cuda::new(context.clone(), Arc::new(streams.clone()), host_budget, true, Spill::new(None, None));
+    (cuda.unwrap(), streams)
+}
+
+pub struct Pretend<'a> {
+    id: usize,
+    writes: bool,
+    address: &'a AtomicUsize,
+}
+
+impl Operand for Pretend<'_> {
+    fn id(&self) -> usize {
+        self.id
+    }
+
+    fn writes(&self) -> bool {
+        self.writes
+    }
+
+    unsafe fn point_at(&self, address: Option<usize>) {
+        self.address.store(address.unwrap_or(0), Relaxed);
+    }
+}
+
+pub struct Rig {
+    pub engine: Arc<Engine>,
+    streams: Streams,
+    /// What each weight should hold, and where its storage points.
+    weights: Vec<(Mutex<Vec<u8>>, AtomicUsize)>,
+}
+
+/// bf16 with the exponents of trained weights, different for each seed.
+pub fn trained(seed: usize, len: usize) -> Vec<u8> {
+    let element = |index: usize| {
+        let noise = xxhash_rust::xxh3::xxh3_64_with_seed(&index.to_le_bytes(), seed as u64);
+        (noise as u16 & 0x807f | (123 - (noise >> 16).trailing_zeros().min(20) as u16) << 7).to_le_bytes()
+    };
+    let period: Vec<_> = (0..4099).flat_map(element).collect();
+    period.repeat(len.div_ceil(period.len()))[..len].to_vec()
+}
+
+impl Rig {
+    /// Weights of these even sizes, in a file.
+    pub fn new(sizes: &[usize], budget: usize, host_budget: u64, packing: bool) -> Self {
+        let (cuda, streams) = new_gpu(host_budget);
+        let budget = Limit::Bytes(budget as u64);
+        let settings = Settings { budget, packing, discovery_iters: 1, profiling_iters: 3, ..Settings::default() };
+        let engine = Engine::new(Arc::new(cuda), settings).unwrap();
+        let values: Vec<_> = sizes.iter().enumerate().map(|(seed, &len)| trained(seed, len)).collect();
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(&values.concat()).unwrap();
+        let (data, mut end) = (Arc::new(DataFile::open(file.path(), Caching::Keep, None).unwrap()), 0);
+        let weights = sizes.iter().map(|&len| {
+            end += len;
+            let label = Label { len, element_bytes: 2, layout: Some(Layout::Brain), ..Label::default() };
+            (label, Contents::Stored(Home::File(Extent::new(data.clone(), (end - len) as u64))))
+        });
+        engine.register(weights.collect(), None).unwrap();
+        Self { engine, streams, weights: values.into_iter().map(|values| (values.into(), 0.into())).collect() }
+    }
+
+    pub fn use_stream(&self, stream: usize) {
+        self.streams.0.current.store(stream % 2, Relaxed);
+    }
+
+    /// Runs an operator on these weights. `meanwhile` runs while it holds them.
+    pub fn operator(&self, ids: &[usize], writes: bool, meanwhile: impl FnOnce()) {
+        let operands: Vec<_> = ids.iter().map(|&id| Pretend { id, writes, address: &self.weights[id].1 }).collect();
+        let stream = self.streams.0.current.load(Relaxed);
+        self.engine.acquire(&operands, None).unwrap();
+        for (values, address) in ids.iter().map(|&id| &self.weights[id]) {
+            let (mut values, address) = (values.lock(), address.load(Relaxed));
+            assert!(address != 0 && address % 512 == 0);
+            self.streams.kernel(address, &values, false);
+            if writes {
+                values.rotate_left(2);
+                self.streams.kernel(address, &values, true);
+            }
+        }
+        meanwhile();
+        self.use_stream(stream);
+        self.engine.release(&operands);
+    }
+
+    pub fn read(&self, id: usize) {
+        self.operator(&[id], false, || {});
+    }
+
+    pub fn passes(&self, count: usize) {
+        (0..count * self.weights.len()).for_each(|step| self.read(step % self.weights.len()));
+    }
+
+    /// Runs passes until the plan packs.
+    pub fn pack(&self) {
+        for _ in 0..30 {
+            self.passes(1);
+            self.assert_right();
+            self.engine.state.lock().steering.packer.iter().for_each(crate::engine::Packer::wait);
+            if self.report().memory.packed_weight_bytes > 0 {
+                return;
+            }
+        }
+        panic!("nothing was packed:\n{}", self.report());
+    }
+
+    pub fn report(&self) -> crate::Report {
+        self.engine.report(String::new())
+    }
+
+    pub fn limit_locks(&self, count: usize) {
+        stand_in!(stand_in_limit_locks(self.streams.current() => usize, count => usize));
+    }
+
+    pub fn host_waits(&self) -> i32 {
+        stand_in!(stand_in_host_waits(self.streams.current() => usize))
+    }
+
+    /// Lets the GPU catch up, and returns the first thing that went wrong on it.
+    pub fn fault(&self) -> String {
+        take_fault(self.streams.current())
+    }
+
+    #[track_caller]
+    pub fn assert_right(&self) {
+        assert_eq!(self.fault(), "");
+        let memory = self.report().memory;
+        assert!(memory.peak_held_bytes <= memory.budget_bytes);
+    }
+
+    /// Drops the weights with whatever is under way, and checks that too.
+    #[track_caller]
+    pub fn finish(self) {
+        (0..self.weights.len()).for_each(|id| self.engine.forget(id));
+        assert_eq!(self.fault(), "");
+        assert_eq!(self.report().memory.held_bytes, 0);
+    }
+
+    /// Reads a weight's last place without asking the engine.
+    pub fn trespass(&self, address: usize) {
+        self.streams.kernel(address, &[0; 2], false);
+    }
+
+    pub fn address(&self, id: usize) -> usize {
+        self.weights[id].1.load(Relaxed)
+    }
+}

@@ -1,0 +1,11 @@
+#[derive(flextensor::Offloadable)]
+struct Layer {
+    up: tch::nn::Linear,
+}
+
+impl Layer {
+    #[flextensor::offload_block]
+    const fn forward(&self) {}
+}
+
+fn main() {}

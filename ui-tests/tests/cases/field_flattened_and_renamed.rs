@@ -1,0 +1,7 @@
+#[derive(flextensor::Offloadable)]
+struct Layer {
+    #[offload(flatten, rename = "w")]
+    weight: tch::Tensor,
+}
+
+fn main() {}

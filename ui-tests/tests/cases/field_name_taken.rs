@@ -1,0 +1,8 @@
+#[derive(flextensor::Offloadable)]
+struct Layer {
+    weight: tch::Tensor,
+    #[offload(rename = "weight")]
+    other: tch::Tensor,
+}
+
+fn main() {}

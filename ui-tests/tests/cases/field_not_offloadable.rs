@@ -1,0 +1,7 @@
+#[derive(flextensor::Offloadable)]
+struct Layer {
+    weight: tch::Tensor,
+    log: std::fs::File,
+}
+
+fn main() {}

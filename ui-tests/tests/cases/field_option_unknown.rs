@@ -1,0 +1,7 @@
+#[derive(flextensor::Offloadable)]
+struct Layer {
+    #[offload(skipp)]
+    weight: tch::Tensor,
+}
+
+fn main() {}

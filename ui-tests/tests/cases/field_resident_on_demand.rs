@@ -1,0 +1,7 @@
+#[derive(flextensor::Offloadable)]
+struct Layer {
+    #[offload(resident, on_demand)]
+    weight: tch::Tensor,
+}
+
+fn main() {}

@@ -1,0 +1,3 @@
+fn main() {
+    let _ = flextensor::patterns!(tch::nn::Linear, "wieght");
+}

@@ -1,0 +1,5 @@
+struct Model;
+
+fn main() {
+    let _ = flextensor::patterns!(Model, "head");
+}

@@ -1,0 +1,5 @@
+#[derive(flextensor::Offloadable)]
+#[offload(skip)]
+struct Layer(tch::Tensor);
+
+fn main() {}

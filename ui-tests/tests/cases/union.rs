@@ -1,0 +1,6 @@
+#[derive(flextensor::Offloadable)]
+union Layer {
+    bits: u32,
+}
+
+fn main() {}

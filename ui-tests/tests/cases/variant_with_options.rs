@@ -1,0 +1,7 @@
+#[derive(flextensor::Offloadable)]
+enum Layer {
+    #[offload(skip)]
+    Dense(tch::Tensor),
+}
+
+fn main() {}
