@@ -72,6 +72,16 @@ impl Isa {
     }
 }
 
+/// Asks for a cache line that will be read once. Any address will do.
+#[inline(always)]
+pub fn prefetch(_address: *const u8) {
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        _mm_prefetch::<_MM_HINT_NTA>(_address.cast());
+    }
+}
+
 /// A value of such a type proves that the processor has its instructions.
 pub trait Lanes: Copy {
     /// A bit for each byte that equals `value`.

@@ -61,7 +61,7 @@ impl Cpu {
             source: "disk",
             link: Link { rate: 5e9, latency: 60e-6, slack: 4e-3 },
             compute_rate: 20e9,
-            unpacking: Unpacking { rate: 8e9 * f64::from(tch::get_num_threads().clamp(1, 6)), latency: 10e-6 },
+            unpacking: Unpacking { rate: 11e9 * f64::from(tch::get_num_threads().clamp(1, 6)), latency: 10e-6 },
             interference: 0.1,
         };
         Self { traits, pool: Pool::new("flextensor-read", READERS), spill }

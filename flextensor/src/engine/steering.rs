@@ -39,6 +39,8 @@ pub struct Steering {
     /// Passes of the current workload so far, and the count at which the plan is next reviewed.
     age: u64,
     next_review: u64,
+    /// Better plans found for the current workload. Each makes the next less credible, so noise cannot flip the plan.
+    changes: u32,
     pub review_is_due: bool,
     reviews: u32,
     planning_time: Duration,
@@ -61,6 +63,7 @@ impl Steering {
             last: None,
             age: 0,
             next_review: 1,
+            changes: 0,
             review_is_due: false,
             reviews: 0,
             planning_time: Duration::ZERO,
@@ -98,7 +101,7 @@ impl Steering {
         while let Some(timed) = recorder.take_resolved() {
             self.knowledge.declared.clear();
             if self.knowledge.profile.add(timed) {
-                (self.age, self.next_review) = (1, 1);
+                (self.age, self.next_review, self.changes) = (1, 1, 0);
             }
         }
         let has_forms = self.packer.as_mut().is_some_and(|packer| packer.collect(&mut store.weights));
@@ -178,7 +181,7 @@ impl Steering {
         let plan = self.plan_for(store, &workload, self.allowance.bytes.max(self.plan.peak))?;
         let now = planner::pass_seconds(&workload, &self.plan.choices, self.plan.ring);
         let least_gain = now * if self.knowledge.profile.is_irregular() { LEAST_GAIN.1 } else { LEAST_GAIN.0 };
-        let gain = now - plan.seconds;
+        let (gain, least_gain) = (now - plan.seconds, least_gain * f64::from(1 + self.changes.min(5)));
         let is_better = match self.max_slowdown {
             Some(slowdown) if now <= workload.compute_seconds() * (1.0 + slowdown) => {
                 plan.peak < self.plan.peak / 16 * 15
@@ -199,6 +202,7 @@ impl Steering {
         self.reviews += 1;
         self.planning_time += began.elapsed();
         if is_better {
+            self.changes += 1;
             self.adopt(store, plan, |_, _| {})?;
         }
         Ok(is_better)
