@@ -4,7 +4,8 @@ use std::env;
 use std::path::PathBuf;
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/torch/glue.cpp");
+    let sources = ["src/torch/glue.cpp", "src/torch/scopes.cpp"];
+    sources.iter().for_each(|source| println!("cargo::rerun-if-changed={source}"));
     println!("cargo::rustc-check-cfg=cfg(libtorch_cuda)");
     if env::var_os("DOCS_RS").is_some() {
         return;
@@ -23,7 +24,7 @@ fn main() {
         .debug(false)
         .flag("-isystem")
         .flag(root.join("include"))
-        .file("src/torch/glue.cpp")
+        .files(sources)
         .compile("flextensor_glue");
     if lib.join("libtorch_cuda.so").exists() {
         println!("cargo::rustc-cfg=libtorch_cuda");

@@ -69,3 +69,9 @@ pub fn locate(model: &str, others: &[&str]) -> Result<PathBuf> {
     }
     Ok(found.parent().unwrap_or(&found).to_owned())
 }
+
+/// The tokenizer in a model's folder.
+pub fn tokenizer(folder: &Path) -> Result<tokenizers::Tokenizer> {
+    let path = folder.join("tokenizer.json");
+    tokenizers::from_file(&path).map_err(|error| anyhow::anyhow!("cannot read {}: {error}", path.display()))
+}

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use flextensor::{Budget, Checkpoint, Config, Offloadable, Offloaded, Runtime};
 use std::collections::HashSet;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use tch::{Device, Kind, nn};
 
@@ -63,7 +63,7 @@ impl std::str::FromStr for BudgetFlag {
 /// A model, offloaded or not.
 pub enum Loaded<M> {
     /// Plain tch, with no runtime: the reference.
-    Plain(M, Device),
+    Plain(M, nn::VarStore),
     /// Under a budget.
     Offloaded(Offloaded<M>),
 }
@@ -79,7 +79,24 @@ impl<M> Deref for Loaded<M> {
     }
 }
 
+impl<M> DerefMut for Loaded<M> {
+    fn deref_mut(&mut self) -> &mut M {
+        match self {
+            Self::Plain(model, _) => model,
+            Self::Offloaded(model) => model,
+        }
+    }
+}
+
 impl<M: Offloadable> Loaded<M> {
+    /// Stops its variables from having gradients.
+    pub fn freeze(&mut self) {
+        match self {
+            Self::Plain(_, vars) => vars.freeze(),
+            Self::Offloaded(model) => model.var_store_mut().freeze(),
+        }
+    }
+
     /// Its runtime, if it has one.
     pub fn runtime(&self) -> Option<&Runtime> {
         if let Self::Offloaded(model) = self { Some(model.runtime()) } else { None }
@@ -88,7 +105,7 @@ impl<M: Offloadable> Loaded<M> {
     /// Where its inputs belong.
     pub fn device(&self) -> Device {
         match self {
-            Self::Plain(_, device) => *device,
+            Self::Plain(_, vars) => vars.device(),
             Self::Offloaded(model) => model.runtime().device(),
         }
     }
@@ -112,7 +129,7 @@ impl Offloading {
                     "libtorch finds no cuda:{index}; is there an NVIDIA driver?"
                 );
             }
-            return Ok(Loaded::Plain(load_plainly(path, device, kind, new)?, device));
+            return load_plainly(path, device, kind, new);
         };
         let checkpoint = kind.into_iter().fold(Checkpoint::new(path), Checkpoint::kind);
         Ok(Loaded::Offloaded(Runtime::new(self.config(budget))?.load(checkpoint, new)?))
@@ -141,7 +158,12 @@ impl Offloading {
     }
 }
 
-fn load_plainly<M>(path: &Path, device: Device, kind: Option<Kind>, new: impl FnOnce(&nn::Path) -> M) -> Result<M> {
+fn load_plainly<M>(
+    path: &Path,
+    device: Device,
+    kind: Option<Kind>,
+    new: impl FnOnce(&nn::Path) -> M,
+) -> Result<Loaded<M>> {
     let mut vars = nn::VarStore::new(device);
     kind.into_iter().for_each(|kind| vars.set_kind(kind));
     let model = new(&vars.root());
@@ -152,7 +174,7 @@ fn load_plainly<M>(path: &Path, device: Device, kind: Option<Kind>, new: impl Fn
     }
     ensure!(missing.is_empty(), "{} lacks {missing:?}", path.display());
     kind.into_iter().for_each(|kind| vars.set_kind(kind));
-    Ok(model)
+    Ok(Loaded::Plain(model, vars))
 }
 
 /// The files that an index in the folder lists, or else all that are there.

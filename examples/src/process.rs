@@ -20,3 +20,9 @@ pub fn peak_rss_bytes() -> Option<u64> {
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
     Some(kibibytes.parse::<u64>().ok()? * 1024)
 }
+
+/// The median of some times.
+pub fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
+}

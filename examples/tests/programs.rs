@@ -1,5 +1,6 @@
 //! The programs, run as users run them, on tiny models with random weights.
 
+use flextensor::memory::{Estimate, peak_bytes};
 use flextensor_examples::llama::{Llama, Shape};
 use serde_json::{Value, json};
 use std::process::Command;
@@ -81,4 +82,36 @@ fn classify_gives_the_same_logits() {
     let classify =
         |budget| run(env!("CARGO_BIN_EXE_classify"), &folder, &[image.to_str().unwrap(), "--budget", budget]);
     assert_same_and_streamed(&classify("15%").unwrap(), &classify("none").unwrap(), "logits_hash");
+}
+
+#[test]
+fn lora_learns_with_the_same_gradients() {
+    let model = random_llama(json!({ "dtype": "bfloat16" }), Kind::BFloat16);
+    let words = ["?", "one", "two", "three", "four"];
+    let vocabulary: serde_json::Map<_, _> =
+        words.iter().zip(0..).map(|(word, id)| (word.to_string(), json!(id))).collect();
+    let tokenizer = json!({
+        "version": "1.0", "added_tokens": [], "pre_tokenizer": { "type": "Whitespace" },
+        "model": { "type": "WordLevel", "vocab": vocabulary, "unk_token": "?" },
+    });
+    std::fs::write(model.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let text = model.path().join("text.txt");
+    std::fs::write(&text, "one two three four ".repeat(6)).unwrap();
+    let flags = |budget| ["--text", text.to_str().unwrap(), "--steps", "8", "--rank", "2", "--budget", budget];
+    let [offloaded, plain] =
+        ["25%", "none"].map(|budget| run(env!("CARGO_BIN_EXE_lora"), &model, &flags(budget)).unwrap());
+    assert_same_and_streamed(&offloaded, &plain, "gradients_hash");
+    assert!(offloaded["losses"][7].as_f64() < offloaded["losses"][0].as_f64());
+}
+
+#[test]
+fn two_probes_predict_the_memory_of_a_prefill() {
+    let (folder, vars) = (configured(json!({ "num_hidden_layers": 4 })), nn::VarStore::new(Device::Cpu));
+    let model = Llama::new(&vars.root(), &Shape::read(folder.path()).unwrap());
+    let prefill = |tokens: usize| {
+        tch::no_grad(|| model.forward(&Tensor::ones([1, tokens as i64], tch::kind::INT64_CPU), &mut Vec::new()))
+    };
+    let estimated = Estimate::probe(Device::Cpu, [32, 64], prefill).unwrap().bytes(2048);
+    let measured = peak_bytes(Device::Cpu, || prefill(2048)).1;
+    assert!((estimated as f64 / measured as f64 - 1.0).abs() < 0.1, "{estimated} estimated, {measured} measured");
 }

@@ -47,6 +47,10 @@ pub enum Error {
     #[error("cannot offload the model: {0}")]
     Model(String),
 
+    /// A function was called with something that it cannot use.
+    #[error("{0}")]
+    Argument(String),
+
     /// The device is missing, out of memory, or has failed.
     #[error("{0}")]
     Device(String),
@@ -69,6 +73,12 @@ impl Error {
     /// The message with its cause, for places that can carry only text.
     pub(crate) fn in_full(&self) -> String {
         std::error::Error::source(self).map_or_else(|| self.to_string(), |cause| format!("{self}: {cause}"))
+    }
+}
+
+impl From<Error> for tch::TchError {
+    fn from(error: Error) -> Self {
+        Self::Torch(format!("flextensor: {}", error.in_full()))
     }
 }
 

@@ -51,8 +51,11 @@ mod torch;
 
 pub use api::annotate::{Block, Offloadable, Opaque, Visitor, block};
 pub use api::config::{Budget, Config, Progress, Strategy, WeightInfo, parse_device};
+pub use api::managed::{Resident, Stash};
 pub use api::model::Checkpoint;
-pub use api::runtime::{Offloaded, Runtime, offload};
+pub use api::offloaded::{Offloaded, offload};
+pub use api::runtime::Runtime;
+pub use api::{memory, training};
 pub use error::{Error, Result};
 pub use planner::Placement;
 pub use report::Report;
@@ -150,6 +153,24 @@ pub use flextensor_derive::Offloadable;
 ///     #[offload_block(on_demand(experts))]
 ///     fn route(&self, x: &Tensor, choice: usize) -> Tensor {
 ///         x.apply(&self.up).apply(&self.experts[choice])
+///     }
+/// }
+/// ```
+///
+/// With `chunks`, the body runs on a few rows at a time: see [`Chunks`](memory::Chunks). `split` names the `&Tensor`
+/// parameters that are split; the default is the first parameter.
+///
+/// ```
+/// use flextensor::{Offloadable, memory::Chunks, offload_block};
+/// use tch::{Tensor, nn};
+///
+/// #[derive(Offloadable)]
+/// struct Gate(nn::Linear);
+///
+/// impl Gate {
+///     #[offload_block(chunks = Chunks::within(64 << 20).add_input(), split(x, mask))]
+///     fn forward(&self, x: &Tensor, mask: &Tensor) -> Tensor {
+///         x.apply(&self.0).sigmoid() * mask
 ///     }
 /// }
 /// ```

@@ -48,10 +48,7 @@ struct Text {
 
 impl Text {
     fn new(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let tokenizer =
-            tokenizers::from_file(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
-        Ok(Self { tokenizer, generated: Vec::new(), printed: 0 })
+        Ok(Self { tokenizer: hub::tokenizer(folder)?, generated: Vec::new(), printed: 0 })
     }
 
     fn encode(&self, prompt: &str) -> Result<Vec<i64>> {
@@ -79,11 +76,6 @@ impl Text {
         }
         Ok(std::io::stdout().flush()?)
     }
-}
-
-fn median(mut values: Vec<f64>) -> Option<f64> {
-    values.sort_by(f64::total_cmp);
-    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
 }
 
 fn main() -> Result<()> {
@@ -132,7 +124,7 @@ fn main() -> Result<()> {
     }
 
     let steps_ms: Vec<_> = steps.iter().map(|seconds| (seconds * 1e5).round() / 1e2).collect();
-    let (prefill_s, token_ms) = (median(prefills), median(steps_ms.clone()));
+    let (prefill_s, token_ms) = (process::median(prefills), process::median(steps_ms.clone()));
     let report = model.runtime().map(|runtime| runtime.report());
     let mut out = std::io::stdout();
     if arguments.json {

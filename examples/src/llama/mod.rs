@@ -54,12 +54,34 @@ impl Rotation {
     }
 }
 
+/// A low-rank change to a layer, trained in f32.
+#[derive(Offloadable)]
+struct Adapter {
+    down: nn::Linear,
+    up: nn::Linear,
+}
+
+impl Adapter {
+    fn new(vs: nn::Path, layer: &nn::Linear, rank: i64) -> Self {
+        let (outputs, inputs) = (layer.ws.size()[0], layer.ws.size()[1]);
+        let down = nn::linear(&vs / "down", inputs, rank, nn::LinearConfig { bias: false, ..Default::default() });
+        Self { down, up: linear(&vs / "up", rank, outputs, false) }
+    }
+}
+
+fn adapted(x: &Tensor, layer: &nn::Linear, adapter: &Option<Adapter>) -> Tensor {
+    let change = |Adapter { down, up }: &Adapter| x.to_kind(Kind::Float).apply(down).apply(up).to_kind(x.kind());
+    adapter.iter().fold(x.apply(layer), |y, adapter| y + change(adapter))
+}
+
 #[derive(Offloadable)]
 struct Attention {
     q_proj: nn::Linear,
     k_proj: nn::Linear,
     v_proj: nn::Linear,
     o_proj: nn::Linear,
+    q_adapter: Option<Adapter>,
+    v_adapter: Option<Adapter>,
     head_size: i64,
 }
 
@@ -72,6 +94,8 @@ impl Attention {
             k_proj: linear(&vs / "k_proj", hidden, keys, bias),
             v_proj: linear(&vs / "v_proj", hidden, keys, bias),
             o_proj: linear(&vs / "o_proj", queries, hidden, bias),
+            q_adapter: None,
+            v_adapter: None,
             head_size,
         }
     }
@@ -81,8 +105,9 @@ impl Attention {
     fn forward(&self, x: &Tensor, rotation: &Rotation, cache: &mut Option<(Tensor, Tensor)>) -> Tensor {
         let (batch, tokens) = (x.size()[0], x.size()[1]);
         let heads = |x: Tensor| x.view([batch, tokens, -1, self.head_size]).transpose(1, 2);
-        let query = rotation.apply(&heads(x.apply(&self.q_proj)));
-        let (mut key, mut value) = (rotation.apply(&heads(x.apply(&self.k_proj))), heads(x.apply(&self.v_proj)));
+        let query = rotation.apply(&heads(adapted(x, &self.q_proj, &self.q_adapter)));
+        let (mut key, mut value) =
+            (rotation.apply(&heads(x.apply(&self.k_proj))), heads(adapted(x, &self.v_proj, &self.v_adapter)));
         if let Some((keys, values)) = cache.take() {
             (key, value) = (Tensor::cat(&[keys, key], 2), Tensor::cat(&[values, value], 2));
         }
@@ -178,9 +203,28 @@ impl Llama {
         }
     }
 
+    /// Adds LoRA adapters to the queries and values. They start as no change.
+    pub fn add_adapters(&mut self, vs: &nn::Path, rank: i64) {
+        for (index, Layer { self_attn, .. }) in self.layers.iter_mut().enumerate() {
+            self_attn.q_adapter = Some(Adapter::new(vs / index / "q_proj", &self_attn.q_proj, rank));
+            self_attn.v_adapter = Some(Adapter::new(vs / index / "v_proj", &self_attn.v_proj, rank));
+        }
+    }
+
     /// The logits after the last of `tokens`, which is `[batch, count]`.
     #[offload_block]
     pub fn forward(&self, tokens: &Tensor, cache: &mut Cache) -> Tensor {
+        self.norm.forward(&self.hidden(tokens, cache).select(1, -1)).apply(&self.lm_head)
+    }
+
+    /// The logits after each of `tokens`.
+    #[offload_block]
+    pub fn logits(&self, tokens: &Tensor) -> Tensor {
+        self.norm.forward(&self.hidden(tokens, &mut Cache::new())).apply(&self.lm_head)
+    }
+
+    #[offload_block]
+    fn hidden(&self, tokens: &Tensor, cache: &mut Cache) -> Tensor {
         let (mut x, count) = (tokens.apply(&self.embed_tokens), tokens.size()[1]);
         let seen = cache.first().and_then(Option::as_ref).map_or(0, |(keys, _)| keys.size()[2]);
         let rotation = Rotation::new(&self.frequencies, seen, count, x.kind());
@@ -188,6 +232,6 @@ impl Llama {
         for (layer, cache) in self.layers.iter().zip(cache) {
             x = layer.forward(&x, &rotation, cache);
         }
-        self.norm.forward(&x.select(1, count - 1)).apply(&self.lm_head)
+        x
     }
 }

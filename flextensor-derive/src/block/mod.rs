@@ -9,7 +9,7 @@ use proc_macro2::{Delimiter, Group, Ident, Span, TokenStream, TokenTree};
 use quote::{quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream, Parser};
-use syn::{Attribute, Signature, Visibility};
+use syn::{Attribute, FnArg, Pat, Signature, Visibility};
 
 /// A function whose body is kept as tokens, since it may be half written.
 struct Function {
@@ -41,8 +41,9 @@ pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     let options = Options::parse(options, &mut mistakes);
     let function = syn::parse2::<Function>(item.clone()).ok();
     validate(function.as_ref(), &mut mistakes);
+    let split = function.as_ref().map(|function| split_parameters(&options, &function.sig, &mut mistakes));
     match (mistakes.into_errors(), function) {
-        (None, Some(function)) => guarded(&options, &function).unwrap_or(item),
+        (None, Some(function)) => guarded(&options, &function, &split.unwrap_or_default()).unwrap_or(item),
         (errors, _) => quote!(#errors #item),
     }
 }
@@ -63,8 +64,31 @@ fn validate(function: Option<&Function>, mistakes: &mut Mistakes) {
     }
 }
 
+/// The parameters that `chunks` splits: those in `split`, or else the first.
+fn split_parameters(options: &Options, sig: &Signature, mistakes: &mut Mistakes) -> Vec<Ident> {
+    let names = sig.inputs.iter().filter_map(|input| match input {
+        FnArg::Typed(parameter) => {
+            Some(if let Pat::Ident(pattern) = &*parameter.pat { Some(&pattern.ident) } else { None })
+        }
+        FnArg::Receiver(_) => None,
+    });
+    let first = || names.clone().take(1).flatten().cloned().collect();
+    let split: Vec<_> = options.split.clone().unwrap_or_else(first);
+    match (&options.chunks, options.split.iter().flatten().next()) {
+        (None, Some(name)) => mistakes.add(name, "`split` needs `chunks`, such as `chunks = Chunks::count(8)`"),
+        (Some(chunks), _) if split.is_empty() => {
+            mistakes.add(chunks, "`chunks` needs a named `&Tensor` parameter to split")
+        }
+        _ => {}
+    }
+    for unknown in split.iter().filter(|name| !names.clone().any(|parameter| parameter == Some(name))) {
+        mistakes.add(unknown, format!("the method has no parameter `{unknown}`"));
+    }
+    split
+}
+
 /// The function with its guard; `None` if the body does not parse, which the compiler then reports by itself.
-fn guarded(options: &Options, function: &Function) -> Option<TokenStream> {
+fn guarded(options: &Options, function: &Function, inputs: &[Ident]) -> Option<TokenStream> {
     let Function { attrs, vis, sig, body } = function;
     let split = |input: ParseStream| Ok((input.call(Attribute::parse_inner)?, input.parse::<TokenStream>()?));
     let (inner_attrs, statements) = split.parse2(body.stream()).ok()?;
@@ -85,6 +109,10 @@ fn guarded(options: &Options, function: &Function) -> Option<TokenStream> {
     let check = (!named.is_empty()).then(|| quote!(let _ = || { #(let _ = &#receiver.#named;)* };));
     let (guard, site) = (Ident::new("__block", Span::mixed_site()), Ident::new("__SITE", Span::mixed_site()));
     let this = quote_spanned!(receiver.span=> &#receiver);
+    let statements = match &options.chunks {
+        Some(chunks) => quote!(#krate::memory::Chunks::run(#chunks, [#(#inputs),*], |[#(#inputs),*]| { #statements })),
+        None => statements,
+    };
     let statements = quote! {
         #(#inner_attrs)*
         let #guard = {

@@ -7,13 +7,16 @@ use quote::ToTokens;
 use syn::meta::ParseNestedMeta;
 use syn::parse::{Parse, ParseStream, Parser};
 use syn::punctuated::Punctuated;
-use syn::{LitStr, Member, Token};
+use syn::{Ident, LitStr, Member, Token};
 
 pub struct Options {
     pub name: Option<LitStr>,
     /// Replaces the order that is read from the body.
     pub fields: Option<Vec<FieldPath>>,
     pub on_demand: Vec<FieldPath>,
+    pub chunks: Option<syn::Expr>,
+    /// The parameters that are split into chunks.
+    pub split: Option<Vec<Ident>>,
     pub krate: syn::Path,
 }
 
@@ -44,27 +47,37 @@ impl ToTokens for FieldPath {
 impl Options {
     pub fn parse(tokens: TokenStream, mistakes: &mut Mistakes) -> Self {
         let (mut name, mut fields, mut on_demand, mut krate) = (None, None, None, None);
+        let (mut chunks, mut split) = (None, None);
         let parser = syn::meta::parser(|meta| {
             match key(&meta).as_str() {
                 "name" => mistakes.set_once(&mut name, &meta, meta.value()?.parse()?),
-                "fields" => mistakes.set_once(&mut fields, &meta, field_list(&meta)?),
-                "on_demand" => mistakes.set_once(&mut on_demand, &meta, field_list(&meta)?),
+                "fields" => mistakes.set_once(&mut fields, &meta, list(&meta)?),
+                "on_demand" => mistakes.set_once(&mut on_demand, &meta, list(&meta)?),
+                "chunks" => mistakes.set_once(&mut chunks, &meta, meta.value()?.parse()?),
+                "split" => mistakes.set_once(&mut split, &meta, list(&meta)?),
                 "crate" => mistakes.set_once(&mut krate, &meta, crate_path(&meta)?),
-                _ => mistakes.unknown(&meta, "`name`, `fields`, `on_demand` or `crate`")?,
+                _ => mistakes.unknown(&meta, "`name`, `fields`, `on_demand`, `chunks`, `split` or `crate`")?,
             }
             Ok(())
         });
         let parsed = parser.parse2(tokens);
         mistakes.check(parsed);
-        Self { name, fields, on_demand: on_demand.unwrap_or_default(), krate: krate.unwrap_or_else(default_crate_path) }
+        Self {
+            name,
+            fields,
+            chunks,
+            split,
+            on_demand: on_demand.unwrap_or_default(),
+            krate: krate.unwrap_or_else(default_crate_path),
+        }
     }
 }
 
-fn field_list(meta: &ParseNestedMeta) -> syn::Result<Vec<FieldPath>> {
+fn list<T: Parse>(meta: &ParseNestedMeta) -> syn::Result<Vec<T>> {
     if !meta.input.peek(syn::token::Paren) {
-        return Err(meta.error(format!("list the fields in parentheses: `{}(up, down)`", key(meta))));
+        return Err(meta.error(format!("list the names in parentheses: `{}(up, down)`", key(meta))));
     }
     let list;
     syn::parenthesized!(list in meta.input);
-    Ok(list.parse_terminated(FieldPath::parse, Token![,])?.into_iter().collect())
+    Ok(list.parse_terminated(T::parse, Token![,])?.into_iter().collect())
 }

@@ -2,5 +2,9 @@
 
 pub mod annotate;
 pub mod config;
+pub mod managed;
+pub mod memory;
 pub mod model;
+pub mod offloaded;
 pub mod runtime;
+pub mod training;

@@ -1,8 +1,7 @@
-//! The runtime, and the models that it has taken over.
+//! The runtime: its device, its budget, and what it can tell of them.
 
-use super::annotate::{Offloadable, Visitor};
 use super::config::{Budget, Config, device_name};
-use super::model::{self, Adopter, Checkpoint, Findings, Inventory};
+use super::model::{self, Adopter, Findings, Inventory};
 use crate::devices::{self, Cpu, Cuda, cuda, host_memory};
 use crate::engine::{Engine, Limit, Settings};
 use crate::error::{Error, Result};
@@ -10,11 +9,9 @@ use crate::report::{Curve, Forecast, Report, Timeline};
 use crate::sources::{Cache, Caching, DataFile, Spill, Throttle};
 use parking_lot::Mutex;
 use std::fmt;
-use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::sync::{Arc, Weak};
 use tch::Device;
-use tch::nn::{self, VarStore};
 
 /// By default, this share of the host's free memory may be page-locked to feed a GPU.
 const HOST_SHARE: f64 = 0.8;
@@ -51,15 +48,22 @@ impl Runtime {
         if options.max_read_rate == Some(0) {
             return Err(Error::Config("`max_read_rate` must be over 0".into()));
         }
-        let device = options.device.unwrap_or_else(Device::cuda_if_available);
+        let mut device = options.device.unwrap_or_else(Device::cuda_if_available);
         let throttle = options.max_read_rate.map(|rate| Arc::new(Throttle::new(rate)));
-        let spill = Spill::new(options.spill_dir.clone(), throttle.clone());
-        let driver: Arc<dyn devices::Device> = match device {
-            Device::Cpu => Arc::new(Cpu::new(spill)),
-            Device::Cuda(index) => Arc::new(open_cuda(index, &config, spill)?),
+        let spill = || Spill::new(options.spill_dir.clone(), throttle.clone());
+        let opened: Result<Arc<dyn devices::Device>> = match device {
+            Device::Cpu => Ok(Arc::new(Cpu::new(spill()))),
+            Device::Cuda(index) => open_cuda(index, &config, spill()).map(|cuda| Arc::new(cuda) as _),
             other => {
-                return Err(Error::Config(format!("{} is not supported; use the CPU or CUDA", device_name(other))));
+                Err(Error::Device(format!("weights cannot be streamed to {}; use the CPU or CUDA", device_name(other))))
             }
+        };
+        let (driver, fallback) = match opened {
+            Err(Error::Device(cause)) if options.cpu_fallback == Some(true) => {
+                device = Device::Cpu;
+                (Arc::new(Cpu::new(spill())) as _, Some(format!("running on the CPU, since {cause}")))
+            }
+            opened => (opened?, None),
         };
         // A GPU's weights are meant to be in RAM, unless the user has limited that.
         let caching = match (device != Device::Cpu && options.host_budget.is_none(), options.direct_io) {
@@ -69,6 +73,7 @@ impl Runtime {
         };
         let is_enabled = options.enabled != Some(false);
         let settings = Settings {
+            gpu: if let Device::Cuda(index) = device { Some(index) } else { None },
             budget: if is_enabled { limit(options.budget.unwrap_or_default(), &*driver)? } else { Limit::Share(2.0) },
             max_slowdown: options.max_slowdown.filter(|_| is_enabled),
             discovery_iters: options.discovery_iters.unwrap_or(1).min(1 << 30),
@@ -79,90 +84,46 @@ impl Runtime {
             profile_read_only: options.profile_read_only.unwrap_or(false),
         };
         let engine = Engine::new(driver, settings)?;
+        fallback.into_iter().for_each(|note| engine.note(note));
         Ok(Self(Arc::new(Shared { engine, device, config, caching, throttle, findings: Arc::default() })))
     }
 
-    /// Builds a model whose variables stream from a checkpoint.
-    ///
-    /// `construct` is the model's ordinary constructor. It allocates no variable and runs no initialiser. Constants
-    /// that it computes keep their values, though random ones are drawn in another order than usual.
-    ///
-    /// # Errors
-    ///
-    /// If the checkpoint cannot be read or does not fit the model, a pattern matches nothing, or the budget is too
-    /// small.
-    pub fn load<M: Offloadable>(
-        &self,
-        checkpoint: impl Into<Checkpoint>,
-        construct: impl FnOnce(&nn::Path<'_>) -> M,
-    ) -> Result<Offloaded<M>> {
-        let open = |path: &Path| DataFile::open(path, self.0.caching, self.0.throttle.clone());
-        let check = |inventory: &Inventory| self.check_patterns(inventory);
-        let (model, vars, findings) = model::load(&self.adopter(), &checkpoint.into(), &open, construct, check)?;
-        if !self.is_enabled() {
-            model::release(&Inventory::of(&model, &vars), self.0.device)?;
-        }
-        Ok(self.wrap(model, vars, findings))
+    pub(super) fn engine(&self) -> &Engine {
+        &self.0.engine
     }
 
-    /// Takes over a model that is in memory, on any device, and frees what does not fit the budget.
-    ///
-    /// `model` may be a reference, or a `&VarStore` for a model without annotations. Its tensors then stay managed for
-    /// as long as they live. Pass a reference if the model must survive an error.
-    ///
-    /// # Errors
-    ///
-    /// If the model is offloaded already or shows no tensors, a pattern matches nothing, the budget is too small, or
-    /// the spill file cannot be written. Its tensors are then unchanged.
-    pub fn offload<M: Offloadable>(&self, model: M) -> Result<Offloaded<M>> {
-        self.offload_with(model, &VarStore::new(self.0.device))
+    pub(super) fn open(&self, path: &Path) -> Result<DataFile> {
+        DataFile::open(path, self.0.caching, self.0.throttle.clone())
     }
 
-    /// Like [`offload`](Self::offload), and also takes over the variables that only `vars` knows, such as those of
-    /// closures and recurrent layers. [`Offloaded::save`] uses the names in `vars`.
-    ///
-    /// # Errors
-    ///
-    /// As for [`offload`](Self::offload).
-    pub fn offload_with<M: Offloadable>(&self, model: M, vars: &VarStore) -> Result<Offloaded<M>> {
-        let mut shared = VarStore::new(self.0.device);
-        shared.variables_ = vars.variables_.clone();
-        let (inventory, mut findings) = (Inventory::of(&model, &shared), Findings::default());
-        if let Some(holding) = inventory.holdings.iter().find(|holding| holding.facts().is_managed) {
-            return Err(Error::Model(format!("`{}` is offloaded already", holding.name())));
-        }
-        if inventory.holdings.is_empty() {
-            return Err(Error::Model("it shows no tensors; pass its VarStore to `offload_with`".into()));
-        }
-        self.check_patterns(&inventory)?;
+    /// Takes over tensors outside any model. Parked ones leave the device.
+    pub(super) fn admit(&self, inventory: &Inventory, parks: bool) -> Result<()> {
         if self.is_enabled() {
-            self.adopter().adopt(&inventory, Default::default(), &mut findings)?;
+            self.adopter().admit(inventory, parks)
         } else {
-            model::release(&inventory, self.0.device)?;
+            model::release(inventory, self.0.device)
         }
-        drop(inventory);
-        self.0.engine.device().trim();
-        Ok(self.wrap(model, shared, findings))
     }
 
-    fn is_enabled(&self) -> bool {
+    pub(super) fn is_enabled(&self) -> bool {
         self.0.config.options.enabled != Some(false)
     }
 
-    fn adopter(&self) -> Adopter<'_> {
+    pub(super) fn adopter(&self) -> Adopter<'_> {
         Adopter { engine: &self.0.engine, device: self.0.device, config: &self.0.config }
     }
 
-    fn check_patterns(&self, inventory: &Inventory) -> Result<()> {
+    pub(super) fn check_patterns(&self, inventory: &Inventory) -> Result<()> {
         let names = inventory.holdings.iter().flat_map(|holding| &holding.places).map(|(at, _)| &at.name);
         self.0.config.selection()?.require_matches(names)
     }
 
-    fn wrap<M>(&self, model: M, vars: VarStore, findings: Findings) -> Offloaded<M> {
+    /// Reports show the findings while the result lives.
+    pub(super) fn publish(&self, findings: Findings) -> Arc<Findings> {
         let (findings, mut all) = (Arc::new(findings), self.0.findings.lock());
         all.retain(|findings| findings.strong_count() > 0);
         all.push(Arc::downgrade(&findings));
-        Offloaded { model, vars, runtime: self.clone(), _findings: findings }
+        findings
     }
 
     /// A handle to this runtime that applies other patterns to the models that it takes over.
@@ -254,14 +215,7 @@ fn limit(budget: Budget, device: &dyn devices::Device) -> Result<Limit> {
 }
 
 fn open_cuda(index: usize, config: &Config, spill: Spill) -> Result<Cuda> {
-    let context = cuda::Context::new(index)?;
-    if tch::Cuda::device_count() <= index as i64 {
-        return Err(Error::Device(format!(
-            "the driver has cuda:{index}, but this libtorch cannot use it: it has no CUDA, or needs a newer driver"
-        )));
-    }
-    // libtorch sets its allocator up on first use.
-    drop(tch::Tensor::f_empty([0], (tch::Kind::Uint8, Device::Cuda(index)))?);
+    let context = cuda::open(index)?;
     let host = host_memory();
     let host_budget = match config.options.host_budget.unwrap_or_default().checked()? {
         Budget::Auto => (host.free as f64 * HOST_SHARE) as u64,
@@ -278,91 +232,4 @@ fn open_cuda(index: usize, config: &Config, spill: Spill) -> Result<Cuda> {
         config.options.pinned_memory.unwrap_or(true),
         spill,
     )
-}
-
-/// Takes over a model that is in memory, with a runtime of its own. See [`Runtime::offload`].
-///
-/// # Errors
-///
-/// As for [`Runtime::new`] and [`Runtime::offload`].
-pub fn offload<M: Offloadable>(model: M, config: Config) -> Result<Offloaded<M>> {
-    Runtime::new(config)?.offload(model)
-}
-
-/// A model whose weights a [`Runtime`] manages. It dereferences to the model.
-///
-/// Its tensors work in every operator, but their memory cannot be read directly: `Vec::try_from(&weight)` and
-/// `VarStore::save` fail. Use `weight.copy()` and [`save`](Self::save).
-pub struct Offloaded<M> {
-    model: M,
-    vars: VarStore,
-    runtime: Runtime,
-    _findings: Arc<Findings>,
-}
-
-impl<M: Offloadable> Offloaded<M> {
-    /// The runtime that manages it.
-    pub fn runtime(&self) -> &Runtime {
-        &self.runtime
-    }
-
-    /// Its variables, as for an optimiser. It is empty for a model that was offloaded without its `VarStore`.
-    pub fn var_store(&self) -> &VarStore {
-        &self.vars
-    }
-
-    /// Its variables, as for `freeze`.
-    pub fn var_store_mut(&mut self) -> &mut VarStore {
-        &mut self.vars
-    }
-
-    /// Writes a safetensors file of its variables or, if it has none, of its tensors by path. It stays within the
-    /// budget, and the file appears whole or not at all. It may replace the checkpoint that the model streams from.
-    ///
-    /// # Errors
-    ///
-    /// If a weight cannot be read, or the file cannot be written.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        model::save(&Inventory::of(&self.model, &self.vars), path.as_ref())
-    }
-
-    /// Makes its tensors ordinary ones on `device`, where they then take their full size, outside any budget.
-    ///
-    /// # Errors
-    ///
-    /// If a weight cannot be read, or the device is full. Every tensor keeps its values, and the call can be repeated.
-    pub fn release(&mut self, device: Device) -> Result<()> {
-        model::release(&Inventory::of(&self.model, &self.vars), device)
-    }
-
-    /// The model and its variables. Tensors that have not been released stay managed.
-    pub fn into_parts(self) -> (M, VarStore) {
-        (self.model, self.vars)
-    }
-}
-
-impl<M> Deref for Offloaded<M> {
-    type Target = M;
-
-    fn deref(&self) -> &M {
-        &self.model
-    }
-}
-
-impl<M> DerefMut for Offloaded<M> {
-    fn deref_mut(&mut self) -> &mut M {
-        &mut self.model
-    }
-}
-
-impl<M: Offloadable> Offloadable for Offloaded<M> {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        self.model.visit(visitor);
-    }
-}
-
-impl<M> fmt::Debug for Offloaded<M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Offloaded").field("model", &std::any::type_name::<M>()).finish_non_exhaustive()
-    }
 }

@@ -21,6 +21,7 @@ fn under(root: &Path) -> Capacity {
         total: kibibytes(&system, "MemTotal:"),
         free: kibibytes(&system, "MemAvailable:"),
         used: kibibytes(&process, "VmRSS:"),
+        reserved: kibibytes(&process, "VmRSS:"),
         peak: kibibytes(&process, "VmHWM:"),
     };
     for line in read(&root.join("proc/self/cgroup")).lines() {

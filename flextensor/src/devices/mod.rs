@@ -38,6 +38,8 @@ pub struct Capacity {
     pub free: u64,
     /// What this process uses.
     pub used: u64,
+    /// That, and what its allocator keeps for later.
+    pub reserved: u64,
     /// The most that it has used.
     pub peak: u64,
 }

@@ -28,7 +28,7 @@ impl Operand for Use {
 
 impl Keeper for Engine {
     fn acquire(&self, uses: &[Use], rows: Option<Rows>) -> Result<()> {
-        self.acquire(uses, rows)
+        self.acquire(uses, rows).inspect(|()| self.note_repeat(uses))
     }
 
     fn release(&self, uses: &[Use]) {
@@ -37,6 +37,10 @@ impl Keeper for Engine {
 
     fn forget(&self, id: usize) {
         self.forget(id);
+    }
+
+    fn gpu(&self) -> Option<usize> {
+        self.settings.gpu
     }
 }
 
@@ -96,7 +100,7 @@ impl Engine {
                     }
                     return Ok(preparation);
                 }
-                Attempt::NeedsPlan if is_alone => state.plan_for(operands)?,
+                Attempt::NeedsPlan if is_alone => state.plan_for_operator(operands)?,
                 Attempt::NeedsPlan | Attempt::Busy => self.changed.wait(state),
             }
         }
@@ -121,19 +125,26 @@ impl Engine {
 
     /// Notes the uses. `false` if they only repeat the last, which makes them part of that step.
     fn observe(&self, state: &mut State, operands: &[impl Operand]) -> bool {
-        let first = operands.first().map(Operand::id);
+        let ids = || operands.iter().map(Operand::id);
+        let first = ids().find(|&id| !state.store.weights[id].label.is_loose).or_else(|| ids().next());
         // A model of one operator repeats all the time, and has no order to learn.
-        if std::mem::replace(&mut state.last_used, first) == first {
+        if std::mem::replace(&mut state.last_used, first) == first
+            || first.is_some_and(|id| state.store.weights[id].repeats > 0)
+        {
             return false;
         }
-        for operand in operands {
-            let (id, weights) = (operand.id(), state.store.weights.count());
+        let mut is_step = false;
+        for id in ids() {
+            let weights = state.store.weights.count();
             let weight = &mut state.store.weights[id];
-            let (model, on_demand) = (weight.model, weight.label.on_demand);
+            weight.uses = weight.uses.saturating_add(1);
+            let (model, is_young) = ((!weight.label.is_loose).then_some(weight.model), weight.is_young());
+            let on_demand = weight.label.on_demand || is_young;
+            is_step |= !is_young;
             if std::mem::take(&mut weight.label.by_rows) {
                 state.window.reset(&mut state.store);
             }
-            if let Some(ended) = state.recorder.observe(id, model) {
+            if !is_young && let Some(ended) = state.recorder.observe(id, model) {
                 let was_timing = state.recorder.is_timing;
                 state.steering.end_pass(ended, &mut state.recorder, &mut state.store);
                 state.recorder.is_timing = state.steering.wants_timing();
@@ -149,7 +160,7 @@ impl Engine {
         }
         let is_unsure = state.recorder.passes == 0 || (state.store.ring.len > 0 && !state.order.is_sure());
         self.wants_hints.store(is_unsure || (state.has_on_demand && state.store.ring.len > 0), Ordering::Relaxed);
-        true
+        is_step
     }
 
     fn record(
@@ -160,7 +171,7 @@ impl Engine {
         asked: Stamp,
         arrived: Option<Stamp>,
     ) {
-        for id in operands.iter().map(Operand::id) {
+        for id in operands.iter().map(Operand::id).filter(|&id| !state.store.weights[id].is_young()) {
             let transfer = prepared.transfers.iter().find(|(fetched, _)| *fetched == id);
             let bytes = transfer.and(state.store.weights[id].cargo()).map_or(0, |cargo| cargo.len as u64);
             state.recorder.visit(id, bytes, transfer.and_then(|(_, transfer)| transfer.times()));
@@ -278,14 +289,28 @@ impl State {
         Ok(())
     }
 
-    /// Makes a plan in which these weights fit together.
-    fn plan_for(&mut self, operands: &[impl Operand]) -> Result<()> {
-        let group: Vec<_> = operands.iter().map(Operand::id).collect();
-        group.iter().for_each(|&id| self.store.weights[id].label.by_rows = false);
-        self.steering.knowledge.groups.push(group);
+    pub(super) fn replan(&mut self) -> Result<()> {
         self.reset_window();
+        self.steering.replan(&mut self.store, |_, _| {})
+    }
+
+    /// Makes a plan in which these weights fit together.
+    pub(super) fn plan_for(&mut self, group: Vec<usize>) -> Result<()> {
+        self.steering.knowledge.groups.push(group);
         // The group is forgotten if it cannot fit, so that the operators that do fit go on working.
-        self.steering.replan(&mut self.store, |_, _| {}).inspect_err(|_| drop(self.steering.knowledge.groups.pop()))
+        self.replan().inspect_err(|_| drop(self.steering.knowledge.groups.pop()))
+    }
+
+    fn plan_for_operator(&mut self, operands: &[impl Operand]) -> Result<()> {
+        let ids = || operands.iter().map(Operand::id);
+        ids().for_each(|id| self.store.weights[id].label.by_rows = false);
+        self.plan_for(ids().collect()).inspect_err(|_| {
+            // Later plans need no room for a weight that has never had any.
+            for id in ids() {
+                let weight = &mut self.store.weights[id];
+                weight.label.by_rows = !weight.choice.resident && weight.label.len > self.store.ring.len;
+            }
+        })
     }
 
     /// Files weights under a block, which goes by the path that they share.

@@ -86,7 +86,7 @@ mod tests {
     const GIB: u64 = 1 << 30;
 
     fn device(ours: u64, others: u64) -> Capacity {
-        Capacity { total: 20 * GIB, free: 20 * GIB - ours - others, used: ours, peak: ours }
+        Capacity { total: 20 * GIB, free: 20 * GIB - ours - others, used: ours, reserved: ours, peak: ours }
     }
 
     #[test]

@@ -8,11 +8,13 @@ mod acquire;
 mod allowance;
 mod arena;
 mod hold;
+mod loose;
 mod models;
 mod order;
 mod packer;
 mod prefetch;
 mod recorder;
+mod repeat;
 mod snapshot;
 mod steering;
 mod store;
@@ -22,6 +24,7 @@ mod weight;
 mod workload;
 
 pub use allowance::Limit;
+pub use repeat::Repeat;
 pub use weight::{Contents, Label};
 
 use crate::devices::Device;
@@ -35,6 +38,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use prefetch::Window;
 use recorder::Recorder;
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
@@ -44,6 +48,7 @@ use tch::Tensor;
 
 #[derive(Clone, Default)]
 pub struct Settings {
+    pub gpu: Option<usize>,
     pub budget: Limit,
     pub max_slowdown: Option<f64>,
     pub discovery_iters: u32,
@@ -73,6 +78,8 @@ struct State {
     steering: Steering,
     models: Vec<models::Model>,
     next_model: usize,
+    /// Loose tensors that were given room when they came, the oldest first.
+    newcomers: BTreeMap<usize, usize>,
     /// Operators that hold weights.
     holders: usize,
     last_used: Option<usize>,
@@ -94,6 +101,7 @@ impl Engine {
             steering: Steering::new(allowance, settings.max_slowdown, packer, settings.profiling_iters),
             models: Vec::new(),
             next_model: 0,
+            newcomers: BTreeMap::new(),
             holders: 0,
             last_used: None,
             block_entries: 0,
@@ -129,6 +137,10 @@ impl Engine {
         steering.replan(store, |_, _| {}).inspect_err(|_| steering.allowance = old)?;
         store.peak_held = store.held;
         Ok(())
+    }
+
+    pub fn note(&self, note: String) {
+        self.state.lock().steering.note(note);
     }
 
     pub fn pause_profiling(&self, is_paused: bool) {

@@ -38,11 +38,7 @@ impl Engine {
         let (mut ids, mut groups) = (Vec::with_capacity(weights.len()), BTreeMap::<_, Vec<_>>::new());
         for (label, contents) in weights {
             state.has_on_demand |= label.on_demand;
-            let (group, id) = (label.group, state.store.weights.insert(Weight::new(label, serial)));
-            match contents {
-                Contents::Stored(home) => state.store.weights[id].set_home(home),
-                Contents::OnDevice(buffer) => state.store.adopt(id, buffer),
-            }
+            let (group, id) = (label.group, state.store.insert(Weight::new(label, serial), contents));
             group.into_iter().for_each(|group| groups.entry(group).or_default().push(id));
             ids.push(id);
         }
@@ -106,20 +102,11 @@ impl Engine {
         store.peak_held = store.peak_held.max(store.held);
 
         let is_due = |&id: &usize| {
-            let Weight { choice, spot, label, .. } = &store.weights[id];
-            choice.resident
-                && spot.is_none()
-                && (is_profiled || progress.is_some() || label.fixed == Some(Placement::Resident))
+            let Weight { choice, label, .. } = &store.weights[id];
+            choice.resident && (is_profiled || progress.is_some() || label.fixed == Some(Placement::Resident))
         };
         let due: Vec<_> = ids.iter().copied().filter(is_due).collect();
-        let (mut done, total) = (0, due.iter().map(|&id| store.weights[id].label.len as u64).sum());
-        due.iter().try_for_each(|&id| store.fetch(id, false).map(drop))?;
-        for weight in due.iter().map(|&id| &store.weights[id]) {
-            weight.spot.iter().filter_map(|spot| spot.transfer.as_ref()).try_for_each(|transfer| transfer.wait())?;
-            done += weight.label.len as u64;
-            report(done, total);
-        }
-        Ok(())
+        store.load(&due, report)
     }
 
     /// The steps of a stored profile that fits. One that does not is noted, and the model runs without it.
@@ -188,13 +175,13 @@ impl Engine {
     pub fn forget(&self, id: usize) {
         let state = &mut *self.state.lock();
         let serial = state.store.weights[id].model;
-        let Some(at) = state.models.iter().position(|model| model.serial == serial) else { return };
+        let Some(at) = state.models.iter().position(|model| model.serial == serial) else { return state.remove(id) };
         if state.models[at].profile.is_some() {
             self.save_profiles(state, Some(serial));
             state.models[at].profile = None;
         }
         state.recorder.restart();
-        state.store.remove(id);
+        state.remove(id);
         state.models[at].weights -= 1;
         if state.models[at].weights == 0 {
             state.models.swap_remove(at);

@@ -37,7 +37,7 @@ pub struct Ended {
 
 pub struct Recorder {
     /// The weight whose next use begins a new pass, and its model.
-    anchor: Option<(usize, usize)>,
+    anchor: Option<(usize, Option<usize>)>,
     pub is_timing: bool,
     visits: Vec<Visit>,
     order: u64,
@@ -80,15 +80,15 @@ impl Recorder {
         self.visits.clear();
     }
 
-    /// Notes a use, and returns the pass that it ends, if any.
-    pub fn observe(&mut self, id: usize, model: usize) -> Option<Ended> {
+    /// Notes a use, and returns the pass that it ends, if any. A loose tensor has no model.
+    pub fn observe(&mut self, id: usize, model: Option<usize>) -> Option<Ended> {
         if id >= self.repeats.len() {
             self.repeats.resize(id + 1, (0, 0));
         }
         let earlier = if self.repeats[id].0 == self.passes { self.repeats[id].1 } else { 0 };
         // A repeat in another model than the anchor's means that a pipeline has moved on to its next stage.
         let begins = self.anchor.is_none_or(|(anchor, anchor_model)| {
-            id == anchor || earlier >= if model == anchor_model { MOST_REPEATS } else { 1 }
+            id == anchor || earlier >= if model.is_none() || model == anchor_model { MOST_REPEATS } else { 1 }
         });
         let ended = begins.then(|| self.begin(id, model)).flatten();
         self.repeats[id] = (self.passes, if begins { 1 } else { earlier + 1 });
@@ -96,7 +96,7 @@ impl Recorder {
         ended
     }
 
-    fn begin(&mut self, id: usize, model: usize) -> Option<Ended> {
+    fn begin(&mut self, id: usize, model: Option<usize>) -> Option<Ended> {
         let began = std::mem::replace(&mut self.began, Instant::now());
         let order = std::mem::replace(&mut self.order, 1);
         self.anchor.replace((id, model))?;

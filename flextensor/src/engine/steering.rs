@@ -178,7 +178,9 @@ impl Steering {
         let began = Instant::now();
         let (workload, period) = self.knowledge.workload(store, Packing::Ready);
         let periods = passes.unwrap_or(HORIZON * self.age as f64) / period as f64;
-        let plan = self.plan_for(store, &workload, self.allowance.bytes.max(self.plan.peak))?;
+        let Ok(plan) = self.plan_for(store, &workload, self.allowance.bytes.max(self.plan.peak)) else {
+            return Ok(false);
+        };
         let now = planner::pass_seconds(&workload, &self.plan.choices, self.plan.ring);
         let least_gain = now * if self.knowledge.profile.is_irregular() { LEAST_GAIN.1 } else { LEAST_GAIN.0 };
         let (gain, least_gain) = (now - plan.seconds, least_gain * f64::from(1 + self.changes.min(5)));

@@ -1,7 +1,7 @@
 //! The device's memory: resident weights, the ring and scratch. It follows the plan that it is given.
 
 use super::arena::Arena;
-use super::weight::{Place, Spot, Weight, Weights};
+use super::weight::{Contents, Place, Spot, Weight, Weights};
 use crate::devices::{Buffer, Device, Fence, Fetch};
 use crate::error::Result;
 use crate::planner::Plan;
@@ -62,9 +62,32 @@ impl Store {
         self.device.size(buffer.span().len).kept
     }
 
-    /// What all the weights would take if they were resident.
+    /// What the models' weights would take if they were resident.
     pub fn weight_bytes(&self) -> u64 {
-        self.weights.iter().map(|(_, weight)| self.device.size(weight.label.len).kept).sum()
+        let labels = self.weights.iter().map(|(_, weight)| &weight.label);
+        labels.filter(|label| !label.is_loose).map(|label| self.device.size(label.len).kept).sum()
+    }
+
+    pub fn insert(&mut self, weight: Weight, contents: Contents) -> usize {
+        let id = self.weights.insert(weight);
+        match contents {
+            Contents::Stored(home) => self.weights[id].set_home(home),
+            Contents::OnDevice(buffer) => self.adopt(id, buffer),
+        }
+        id
+    }
+
+    /// Brings in those of these resident weights that are absent, and waits for them.
+    pub fn load(&mut self, ids: &[usize], progress: impl Fn(u64, u64)) -> Result<()> {
+        let due: Vec<_> = ids.iter().copied().filter(|&id| self.weights[id].spot.is_none()).collect();
+        let (mut done, total) = (0, due.iter().map(|&id| self.weights[id].label.len as u64).sum());
+        due.iter().try_for_each(|&id| self.fetch(id, false).map(drop))?;
+        for weight in due.iter().map(|&id| &self.weights[id]) {
+            weight.spot.iter().filter_map(|spot| spot.transfer.as_ref()).try_for_each(|transfer| transfer.wait())?;
+            done += weight.label.len as u64;
+            progress(done, total);
+        }
+        Ok(())
     }
 
     /// Takes over bytes that are already on the device.
@@ -111,7 +134,7 @@ impl Store {
 
     fn make_room(&mut self, len: usize, urgent: bool) -> Result<Option<(usize, Span)>> {
         let weights = &self.weights;
-        let idle = self.ring.find(len, |id| weights[id].holds == 0 && weights[id].wanted == 0);
+        let idle = self.ring.find(len, |id| weights[id].holds + weights[id].wanted + weights[id].repeats == 0);
         let found = idle.or_else(|| urgent.then(|| self.ring.find(len, |id| weights[id].holds == 0))?);
         let Some((offset, in_the_way)) = found else { return Ok(None) };
         in_the_way.into_iter().try_for_each(|id| self.evict(id))?;

@@ -21,7 +21,9 @@ pub struct Label {
     /// How it could be packed.
     pub layout: Option<Layout>,
     pub fixed: Option<Placement>,
-    /// A table that has so far only been looked up by rows.
+    /// It came outside any model.
+    pub is_loose: bool,
+    /// No operator has needed all of it so far, as with a table that is looked up by rows.
     pub by_rows: bool,
     /// Chosen at run time, so never fetched on a guess.
     pub on_demand: bool,
@@ -51,6 +53,7 @@ pub struct Spot {
 
 pub struct Weight {
     pub label: Label,
+    /// Its model's number, or one of its own if it is loose.
     pub model: usize,
     /// The smallest block that has announced it, and how many weights that has.
     pub block: Option<(Arc<str>, usize)>,
@@ -67,7 +70,16 @@ pub struct Weight {
     pub is_bound: bool,
     /// How often it stands in the prefetch window.
     pub wanted: u32,
+    /// Chunked operations that will use it again.
+    pub repeats: u32,
+    /// Users' requests to keep it resident.
+    pub keepers: u32,
+    pub uses: u32,
+    pub is_written: bool,
 }
+
+/// A loose tensor that has been used this often is taken to last.
+const LASTING_USES: u32 = 4;
 
 impl Weight {
     pub fn new(label: Label, model: usize) -> Self {
@@ -83,6 +95,10 @@ impl Weight {
             holds: 0,
             is_bound: false,
             wanted: 0,
+            repeats: 0,
+            keepers: 0,
+            uses: 0,
+            is_written: false,
         }
     }
 
@@ -90,6 +106,16 @@ impl Weight {
         // On the CPU, kernels for wider types take other paths, with other bits, on memory that is less aligned.
         let alignment = if self.label.element_bytes <= 2 { self.label.element_bytes.max(1) } else { 64 };
         self.raw = Some(Cargo::raw(home, self.label.len, alignment));
+    }
+
+    /// Whether it may well be gone by the next pass.
+    pub fn is_young(&self) -> bool {
+        self.label.is_loose && self.uses < LASTING_USES
+    }
+
+    /// Where it must live.
+    pub fn placement(&self) -> Option<Placement> {
+        if self.keepers > 0 { Some(Placement::Resident) } else { self.label.fixed }
     }
 
     /// The form that the plan wants.
@@ -104,7 +130,7 @@ impl Weight {
 
     /// Its copies below the device are out of date. A weight that changes is not worth packing.
     pub fn mark_written(&mut self) {
-        (self.raw, self.packed, self.label.layout) = (None, None, None);
+        (self.raw, self.packed, self.label.layout, self.is_written) = (None, None, None, true);
     }
 }
 

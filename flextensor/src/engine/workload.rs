@@ -45,7 +45,8 @@ impl Knowledge {
         let item = |weight: &Weight| Item {
             size: device.size(weight.label.len),
             packed: packed(weight),
-            fixed: weight.label.fixed,
+            fixed: weight.placement(),
+            is_written: weight.is_written,
             by_rows: weight.label.by_rows,
             current: Some(weight.choice),
         };
@@ -93,7 +94,7 @@ pub fn too_small(store: &Store, workload: &Workload, budget: u64) -> Error {
         Some(format!("`{}`{others} ({})", largest.name, ByteSize(bytes(ids))))
     };
     let reasons = [
-        describe(&fixed).map(|weights| format!("{weights} must stay resident, being excluded or marked so")),
+        describe(&fixed).map(|weights| format!("{weights} must stay resident, being excluded, marked or kept so")),
         describe(&largest).map(|weights| format!("one operator needs {weights}")),
     ];
     let reason = reasons.into_iter().flatten().collect::<Vec<_>>().join(", and ");

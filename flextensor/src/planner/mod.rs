@@ -50,6 +50,8 @@ pub struct Item {
     pub fixed: Option<Placement>,
     /// Only ever looked up by rows, so the ring need not have room for it.
     pub by_rows: bool,
+    /// Operators write it, so streaming it costs a copy back too.
+    pub is_written: bool,
     /// What the plan in force says. A change costs a load, so a plan that keeps to it is preferred.
     pub current: Option<Choice>,
 }

@@ -9,6 +9,8 @@ const RING_EIGHTHS: [u64; 11] = [8, 9, 12, 16, 24, 32, 48, 64, 96, 128, 256];
 const MOST_CAPS: usize = 6;
 /// Between plans that are equally fast, this prefers the one that leaves the link idler.
 const LINK_PENALTY: f64 = 0.01;
+/// How much more it costs to stream a weight that is written: the copy back is not hidden behind compute.
+const WRITE_COST: f64 = 8.0;
 /// A plan that moves every weight must be this much faster than one that moves none.
 const UPHEAVAL_PENALTY: f64 = 0.08;
 
@@ -87,7 +89,8 @@ impl<'a> Search<'a> {
         for (item, progress) in first_uses.into_iter().chain(unused) {
             let Cost { kept, link, .. } = costs[item];
             if workload.items[item].fixed.is_none() && kept > 0 {
-                let gain = (link * workload.link.rate / kept as f64).log2() * 4.0;
+                let weight = if workload.items[item].is_written { WRITE_COST } else { 1.0 };
+                let gain = (weight * link * workload.link.rate / kept as f64).log2() * 4.0;
                 classes.entry(gain.round() as i32).or_default().push((item, progress));
             }
         }

@@ -166,6 +166,7 @@ fn any_workload() -> impl Strategy<Value = Workload> {
                 packed,
                 fixed,
                 by_rows: false,
+                is_written: false,
                 current: resident.map(|resident| Choice { resident, packed: false }),
             }
         });

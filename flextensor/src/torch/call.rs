@@ -102,6 +102,18 @@ impl Call {
         unsafe { ffi::ft_call_tensors(self.0, results, forward::<F>, (&raw mut each).cast()) }
     }
 
+    /// Whether autocast will cast its arguments.
+    pub fn casts(&self) -> bool {
+        // SAFETY: the call is live.
+        unsafe { ffi::ft_call_casts(self.0) }
+    }
+
+    /// Moves the CPU tensors among the arguments that `mask` has a bit for. Only before the answer.
+    pub fn move_to_gpu(&mut self, mask: u64, index: usize) -> Result<()> {
+        // SAFETY: the call is live.
+        unsafe { ffi::check(ffi::ft_call_move(self.0, mask, index as i32)) }
+    }
+
     /// Runs the operator, and says whether it succeeded.
     pub fn run(&mut self, hook_inner_calls: bool) -> bool {
         // SAFETY: the call is live.

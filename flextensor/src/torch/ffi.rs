@@ -1,4 +1,4 @@
-//! Raw declarations of `glue.cpp`. No function here throws; those that can fail return the message, or null.
+//! Raw declarations of `glue.cpp` and `scopes.cpp`. No function here throws; those that can fail return the message, or null.
 
 use crate::error::{Error, Result};
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -28,6 +28,28 @@ pub struct Description {
     pub item_bytes: usize,
     pub offset: i64,
     pub is_ours: bool,
+}
+
+/// A log of allocations that is being kept.
+#[repr(C)]
+pub struct Logging([u8; 0]);
+
+/// The bytes are negative for a free, and the device is for the CPU.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Allocation {
+    pub address: usize,
+    pub bytes: i64,
+    pub device: c_int,
+}
+
+/// A thread's autocast mode for one kind of device.
+#[repr(C)]
+pub struct Autocast {
+    pub is_cuda: bool,
+    pub is_on: bool,
+    pub caches: bool,
+    pub kind: c_int,
 }
 
 pub type Failure = *const c_char;
@@ -61,6 +83,10 @@ unsafe extern "C" {
     /// Whether an argument is neither `None` nor `false`.
     pub fn ft_call_is_set(call: *const Call, index: usize) -> bool;
     pub fn ft_call_tensors(call: *const Call, results: bool, callback: TensorCallback, context: *mut c_void);
+    /// Whether autocast will cast the operator's arguments.
+    pub fn ft_call_casts(call: *const Call) -> bool;
+    /// Moves CPU tensors that have dimensions to a GPU, in the arguments that `mask` has a bit for.
+    pub fn ft_call_move(call: *mut Call, mask: u64, cuda_index: c_int) -> Failure;
     /// Runs the operator. An exception is kept, and thrown again once the hook has returned.
     pub fn ft_call_run(call: *mut Call, hook_inner_calls: bool) -> bool;
     /// Returns undefined tensors without running the operator.
@@ -73,6 +99,10 @@ unsafe extern "C" {
     pub fn ft_recording_free(recording: *mut Recording);
     /// Splits `0..count` among libtorch's threads. The callback gets a start and a length.
     pub fn ft_parallel(count: usize, callback: RangeCallback, context: *const c_void) -> Failure;
+    /// Logs this thread's allocations from now on, or hides them from an outer log.
+    pub fn ft_log_begin(is_on: bool) -> *mut Logging;
+    pub fn ft_log_end(logging: *mut Logging, callback: extern "C" fn(*mut c_void, &Allocation), context: *mut c_void);
+    pub fn ft_autocast_swap(mode: *mut Autocast);
     pub fn ft_empty_cache() -> Failure;
     pub fn ft_allocator_bytes(index: c_int, allocated: *mut i64, reserved: *mut i64, peak: *mut i64) -> Failure;
 }

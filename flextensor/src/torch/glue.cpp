@@ -242,6 +242,24 @@ void ft_call_tensors(const Call* call, bool results, TensorCallback callback, vo
     }
 }
 
+bool ft_call_casts(const Call* call) noexcept {
+    auto key = call->keys.has(c10::DispatchKey::AutocastCUDA) ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
+    return call->keys.has(key) && call->op.hasKernelForDispatchKey(key);
+}
+
+const char* ft_call_move(Call* call, uint64_t mask, int cuda_index) noexcept {
+    return guarded([&] {
+        auto is_astray = [](const at::Tensor& tensor) { return tensor.defined() && tensor.is_cpu() && tensor.dim() > 0; };
+        auto move = [&](const at::Tensor& tensor) { return is_astray(tensor) ? tensor.to(c10::Device(at::kCUDA, cuda_index)) : tensor; };
+        for (size_t count = arguments(call).size(), index = 0; index < count && index < 64; index++) {
+            auto& value = torch::jit::peek(*call->stack, index, count);
+            bool any = false;
+            if (mask >> index & 1) each_tensor(value, [&](const at::Tensor& tensor) { any |= is_astray(tensor); });
+            if (any) value = map_tensors(value, move);
+        }
+    });
+}
+
 bool ft_call_run(Call* call, bool hook_inner_calls) noexcept {
     try {
         c10::impl::ExcludeDispatchKeyGuard guard(hook_inner_calls ? c10::DispatchKeySet() : c10::DispatchKeySet(KEY));

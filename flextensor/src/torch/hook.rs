@@ -3,7 +3,7 @@
 use super::call::Call;
 use super::rule::{Class, Rule};
 use super::storage::{Facts, Keeper, Rows, Use};
-use super::{deferred, ffi};
+use super::{autocast, deferred, ffi};
 use crate::error::Result;
 use smallvec::SmallVec;
 use std::ffi::c_void;
@@ -48,15 +48,19 @@ fn answer(call: &mut Call, schema: usize) -> Result<()> {
     let _eager = deferred::suspend();
     let writes = rule.writes(call);
     let mut groups = SmallVec::<[Group; 1]>::new();
-    let mut lookup = SmallVec::<[Tensor; 2]>::new();
+    let (mut lookup, mut cast) = (SmallVec::<[Tensor; 2]>::new(), None);
     call.arguments(|operand| {
         if rule.class == Class::Lookup && operand.tag.is_some() == (operand.index == 0) {
             lookup.push(operand.tensor.shallow_clone());
         }
         let Some(tag) = operand.tag else { return };
+        if rule.class == Class::Converts && autocast::is_casting() && !tag.keeper.runs_operators() {
+            cast = Some(operand.tensor.shallow_clone());
+        }
         let keeper: *const dyn Keeper = &raw const *tag.keeper;
         // Sorted, so that two threads never take two keepers in opposite orders.
-        let at = groups.binary_search_by_key(&keeper.addr(), |group| group.keeper.addr()).unwrap_or_else(|at| {
+        let rank = |keeper: &dyn Keeper| (!keeper.runs_operators(), std::ptr::from_ref(keeper).addr());
+        let at = groups.binary_search_by_key(&rank(&*tag.keeper), |group| rank(group.keeper())).unwrap_or_else(|at| {
             groups.insert(at, Group { keeper, uses: SmallVec::new() });
             at
         });
@@ -66,18 +70,27 @@ fn answer(call: &mut Call, schema: usize) -> Result<()> {
             None => uses.push(Use { id: tag.id, writes: writes(operand.index), storage: operand.storage() }),
         }
     });
-    match &lookup[..] {
+    if let Some(gpu) = groups.iter().find_map(|group| group.keeper().gpu()) {
+        call.move_to_gpu(rule.movable, gpu)?;
+    }
+    let has_run = match &lookup[..] {
         [table, indices] if table.dim() == 2 && table.is_contiguous() => {
             run_holding(call, &groups, Some(&|| rows(table, indices)))
         }
         _ => run_holding(call, &groups, None),
+    }?;
+    let mut outcome = Ok(());
+    if let Some(weight) = cast.filter(|_| has_run) {
+        call.results(|result| outcome = autocast::manage_cast(&weight, result.tensor));
     }
+    outcome
 }
 
-fn run_holding(call: &mut Call, groups: &[Group], rows: Option<Rows>) -> Result<()> {
+/// Says whether the operator succeeded.
+fn run_holding(call: &mut Call, groups: &[Group], rows: Option<Rows>) -> Result<bool> {
     let Some((group, others)) = groups.split_first() else {
-        call.run(false);
-        return Ok(());
+        // Autocast's casts come to the hook in their turn.
+        return Ok(if call.casts() { autocast::casting(|| call.run(true)) } else { call.run(false) });
     };
     group.keeper().acquire(&group.uses, rows)?;
     let result = run_holding(call, others, None);

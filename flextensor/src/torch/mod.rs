@@ -2,6 +2,8 @@
 //! It decides nothing about memory, and knows the engine only as a [`Keeper`].
 
 pub mod accelerator;
+pub mod allocations;
+pub mod autocast;
 mod call;
 pub mod deferred;
 mod ffi;

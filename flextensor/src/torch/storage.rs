@@ -21,6 +21,16 @@ pub trait Keeper: Any + Send + Sync {
     fn release(&self, uses: &[Use]);
     /// The storage is gone.
     fn forget(&self, id: usize);
+
+    /// The GPU that its storages are on, if operators' other arguments are to follow them there.
+    fn gpu(&self) -> Option<usize> {
+        None
+    }
+
+    /// Whether `acquire` runs operators of its own, and so must come before other keepers'.
+    fn runs_operators(&self) -> bool {
+        false
+    }
 }
 
 /// One managed storage that an operator needs.
@@ -134,6 +144,13 @@ impl Storage {
     pub unsafe fn point_at(&self, address: Option<usize>) {
         // SAFETY: by the contract.
         unsafe { ffi::ft_storage_point_at(self.0.as_ptr(), address.unwrap_or(0) as *mut c_void) }
+    }
+}
+
+impl Clone for Storage {
+    fn clone(&self) -> Self {
+        // SAFETY: this value keeps the storage alive.
+        unsafe { Self::retain(self.0.as_ptr()) }
     }
 }
 

@@ -23,9 +23,9 @@ macro_rules! empty {
 }
 
 macro_rules! plain {
-    ($($type:ty),* $(,)?) => { $(empty!([] $type);)* };
+    ($($type:ty),* $(,)?) => { $($crate::api::annotate::empty!([] $type);)* };
 }
-pub(super) use {empty, plain};
+pub(crate) use {empty, plain};
 
 plain!((), bool, char, f32, f64, i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize, str, String);
 plain!(std::path::PathBuf, std::time::Duration, atomic::AtomicBool, atomic::AtomicI32, atomic::AtomicI64);

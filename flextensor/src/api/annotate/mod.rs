@@ -6,6 +6,7 @@ mod layers;
 mod visitor;
 
 pub use block::{Block, Site, block};
+pub(crate) use containers::{empty, plain};
 pub(crate) use layers::LAYER_TENSORS;
 pub use layers::Opaque;
 pub(crate) use visitor::{Found, Position};

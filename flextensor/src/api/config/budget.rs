@@ -64,19 +64,23 @@ impl FromStr for Budget {
     }
 }
 
-/// Reads `auto`, `cpu`, `cuda` or `cuda:N`. `auto` is the first GPU if libtorch has one, and else the CPU.
+/// Reads `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. `auto` is the first of CUDA, MPS and the CPU that libtorch has.
 ///
 /// # Errors
 ///
 /// If the text is none of these. Whether the device exists is checked by [`Runtime::new`](crate::Runtime::new).
 pub fn parse_device(text: &str) -> Result<Device> {
     let device = match text.trim().to_lowercase().as_str() {
-        "auto" => Some(Device::cuda_if_available()),
+        "auto" if tch::Cuda::is_available() => Some(Device::Cuda(0)),
+        "auto" => Some(if tch::utils::has_mps() { Device::Mps } else { Device::Cpu }),
+        "mps" => Some(Device::Mps),
         "cpu" => Some(Device::Cpu),
         "cuda" => Some(Device::Cuda(0)),
         other => other.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Device::Cuda),
     };
-    device.ok_or_else(|| Error::Config(format!("`{text}` is not a device; write `auto`, `cpu`, `cuda` or `cuda:N`")))
+    device.ok_or_else(|| {
+        Error::Config(format!("`{text}` is not a device; write `auto`, `cpu`, `cuda`, `cuda:N` or `mps`"))
+    })
 }
 
 pub(crate) fn device_name(device: Device) -> String {

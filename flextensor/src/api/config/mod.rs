@@ -77,6 +77,7 @@ macro_rules! options {
 options! {
     enabled: bool,
     device: Device,
+    cpu_fallback: bool,
     budget: Budget,
     host_budget: Budget,
     max_slowdown: f64,
@@ -134,6 +135,9 @@ impl Config {
         enabled: bool,
         /// The CPU or a CUDA device. The default is the first GPU if there is one.
         device: Device,
+        /// With `true`, a device that is missing or unsupported gives way to the CPU, and reports say so. By default it is
+        /// an error.
+        cpu_fallback: bool,
         /// The most that resident weights, the ring and scratch may take together. The default is [`Budget::Auto`].
         budget: Budget,
         /// The most host memory for feeding a GPU. Weights beyond it stream from disk. A fraction is of the host's

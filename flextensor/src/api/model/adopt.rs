@@ -44,12 +44,7 @@ impl HostBytes for HostTensor {
 
 impl Adopter<'_> {
     /// `homes` has the storages whose bytes lie elsewhere. All others hold their own.
-    pub fn adopt(
-        &self,
-        inventory: &Inventory,
-        mut homes: FxHashMap<usize, Home>,
-        findings: &mut Findings,
-    ) -> Result<()> {
+    pub fn adopt(&self, inventory: &Inventory, homes: FxHashMap<usize, Home>, findings: &mut Findings) -> Result<()> {
         let selection = self.config.selection()?;
         let holdings = self.choose(inventory, &homes, findings)?;
         let mut groups = FxHashMap::default();
@@ -65,8 +60,38 @@ impl Adopter<'_> {
             };
             label
         });
-        let labels: Vec<_> = labels.collect();
+        let labels = labels.collect();
+        let progress = self
+            .config
+            .on_progress
+            .as_ref()
+            .map(|tell| |done_bytes, total_bytes| tell(Progress { done_bytes, total_bytes }));
+        let register = |weights| self.engine.register(weights, progress.as_ref().map(|progress| progress as _));
+        self.hand_over(holdings, labels, homes, register)
+    }
 
+    /// Takes over tensors outside any model, or else none of them. Parked ones leave the device.
+    pub fn admit(&self, inventory: &Inventory, parks: bool) -> Result<()> {
+        let (homes, mut findings) = (FxHashMap::default(), Findings::default());
+        let holdings = self.choose(inventory, &homes, &mut findings)?;
+        if let Some(Unmanaged { name, reason, .. }) = findings.unmanaged.first() {
+            return Err(Error::Argument(format!("`{name}` cannot be managed: {reason}")));
+        }
+        let labels = holdings.iter().map(|holding| {
+            let fixed = holding.places.iter().any(|(at, _)| at.resident).then_some(Placement::Resident);
+            Label { fixed, by_rows: parks, layout: None, ..label(holding, &mut FxHashMap::default()) }
+        });
+        let labels = labels.collect();
+        self.hand_over(holdings, labels, homes, |tensors| self.engine.admit(tensors))
+    }
+
+    fn hand_over(
+        &self,
+        holdings: Vec<&Holding>,
+        labels: Vec<Label>,
+        mut homes: FxHashMap<usize, Home>,
+        register: impl FnOnce(Vec<(Label, Contents)>) -> Result<Vec<usize>>,
+    ) -> Result<()> {
         // A storage of ours stays in place, since views that we cannot see may share it. Its memory moves out.
         let (mut weights, mut moved_out) = (Vec::with_capacity(labels.len()), Vec::new());
         let gathered = holdings.iter().zip(labels).try_for_each(|(holding, label)| {
@@ -77,13 +102,7 @@ impl Adopter<'_> {
             weights.push((label, contents));
             Ok(())
         });
-        let progress = self
-            .config
-            .on_progress
-            .as_ref()
-            .map(|tell| |done_bytes, total_bytes| tell(Progress { done_bytes, total_bytes }));
-        let registered =
-            gathered.and_then(|()| self.engine.register(weights, progress.as_ref().map(|progress| progress as _)));
+        let registered = gathered.and_then(|()| register(weights));
         // SAFETY: the memory came from that storage, and the engine has let go of it.
         let ids = registered
             .inspect_err(|_| moved_out.iter().for_each(|(storage, memory)| unsafe { storage.take(memory) }))?;
@@ -130,7 +149,7 @@ impl Adopter<'_> {
             if !is_shared {
                 chosen.push(holding);
             } else if holding.views[0].device() == self.device && !homes.contains_key(&holding.storage) {
-                leave(holding.name(), holding.bytes, "a tensor outside the model shares its memory");
+                leave(holding.name(), holding.bytes, "another tensor shares its memory; pass that one too, or a copy");
             } else {
                 let (name, device) = (holding.name(), device_name(self.device));
                 return Err(Error::Model(format!(
@@ -182,6 +201,7 @@ fn label<'h>(holding: &'h Holding, groups: &mut FxHashMap<&'h str, usize>) -> La
         element_bytes,
         layout: layout.filter(|layout| len >= SMALLEST_PACKED && len.is_multiple_of(layout.element_bytes())),
         fixed: None,
+        is_loose: false,
         by_rows: fields.peek().is_some() && fields.all(|(at, _)| at.by_rows),
         on_demand: holding.places.iter().any(|(at, _)| at.on_demand),
         group: is_in_layer.then(|| *groups.entry(module).or_insert(next_group)),

@@ -31,7 +31,7 @@ pub struct Inventory {
 
 impl Holding {
     pub fn name(&self) -> &str {
-        &self.places[0].0.name.path
+        Some(self.places[0].0.name.path.as_str()).filter(|path| !path.is_empty()).unwrap_or("tensor")
     }
 
     pub fn variables(&self) -> impl Iterator<Item = (&str, &Tensor)> {
@@ -45,6 +45,14 @@ impl Holding {
 
 impl Inventory {
     pub fn of(model: &dyn Offloadable, vars: &VarStore) -> Self {
+        Self::gather(&[model, vars])
+    }
+
+    pub fn of_tensors(tensors: &dyn Offloadable) -> Self {
+        Self::gather(&[tensors])
+    }
+
+    fn gather(parts: &[&dyn Offloadable]) -> Self {
         let mut inventory = Self::default();
         let mut sink = |found: Found, position: &Position| {
             match found {
@@ -54,8 +62,7 @@ impl Inventory {
             ControlFlow::Continue(())
         };
         let mut visitor = Visitor::new(true, &mut sink);
-        visitor.flatten(model);
-        visitor.flatten(vars);
+        parts.iter().for_each(|part| visitor.flatten(*part));
         inventory
     }
 

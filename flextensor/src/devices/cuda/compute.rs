@@ -4,7 +4,7 @@ use crate::devices::Buffer;
 use crate::error::{Error, Result};
 use crate::sources::Span;
 use crate::torch::accelerator::{self, AllocatorBytes};
-use crate::torch::deferred;
+use crate::torch::{allocations, deferred};
 use bytesize::ByteSize;
 use tch::{Device, Kind, Tensor};
 
@@ -34,7 +34,7 @@ impl Compute for Libtorch {
     fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>> {
         // A block may fetch weights while a constructor runs.
         let _eager = deferred::suspend();
-        match Tensor::f_empty([len as i64], (Kind::Uint8, Device::Cuda(self.0))) {
+        match allocations::unlogged(|| Tensor::f_empty([len as i64], (Kind::Uint8, Device::Cuda(self.0)))) {
             Ok(tensor) => Ok(Box::new(tensor)),
             Err(error) => {
                 let (size, cause) = (ByteSize(len as u64), Error::from(error));

@@ -142,9 +142,30 @@ impl Cuda {
     }
 }
 
+/// The context of a GPU that libtorch can use.
+pub fn open(index: usize) -> Result<Arc<Context>> {
+    let context = Context::new(index)?;
+    if tch::Cuda::device_count() <= index as i64 {
+        return Err(Error::Device(format!(
+            "the driver has cuda:{index}, but this libtorch cannot use it: it has no CUDA, or needs a newer driver"
+        )));
+    }
+    // libtorch sets its allocator up on first use.
+    Libtorch(index).allocate(0)?;
+    Ok(context)
+}
+
+pub fn capacity(context: &Context, compute: &dyn Compute) -> Result<Capacity> {
+    let _entered = context.enter()?;
+    let (free, total) = result::mem_get_info().map_err(failed("measure free memory"))?;
+    let ours = compute.allocator_bytes()?;
+    let free = free as u64 + ours.reserved.saturating_sub(ours.allocated);
+    Ok(Capacity { total: total as u64, free, used: ours.allocated, reserved: ours.reserved, peak: ours.peak })
+}
+
 /// The seconds in which the first GPU unpacks these bytes, for benchmarks.
 pub fn time_gpu_unpacking(layout: Layout, raw: &[u8]) -> Result<f64> {
-    let cuda = Cuda::new(Context::new(0)?, Arc::new(Libtorch(0)), 0, false, Spill::new(None, None))?;
+    let cuda = Cuda::new(open(0)?, Arc::new(Libtorch(0)), 0, false, Spill::new(None, None))?;
     cuda.time_unpacking(layout, raw, 50)
 }
 
@@ -154,11 +175,7 @@ impl Device for Cuda {
     }
 
     fn capacity(&self) -> Result<Capacity> {
-        let _entered = self.context.enter()?;
-        let (free, total) = result::mem_get_info().map_err(failed("measure free memory"))?;
-        let ours = self.compute.allocator_bytes()?;
-        let free = free as u64 + ours.reserved.saturating_sub(ours.allocated);
-        Ok(Capacity { total: total as u64, free, used: ours.allocated, peak: ours.peak })
+        capacity(&self.context, &*self.compute)
     }
 
     fn size(&self, len: usize) -> Size {

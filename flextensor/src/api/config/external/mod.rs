@@ -28,6 +28,7 @@ macro_rules! set {
 const KEYS: &[(&str, Setter)] = &[
     ("enabled", set!(enabled = |value| value.into_bool()?)),
     ("device", set!(device = |value| parse_device(&value.into_string()?)?)),
+    ("cpu_fallback", set!(cpu_fallback = |value| value.into_bool()?)),
     ("gpu_device", set!(device = |value| Device::Cuda(count(value)? as usize))),
     ("budget", set!(budget = |value| value.into_string()?.parse()?)),
     ("max_gpu_mem_fraction", |options, value| {

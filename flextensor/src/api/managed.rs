@@ -1,0 +1,160 @@
+//! Tensors and modules that join a runtime at any time: caches, activations and adapters.
+
+use super::annotate::Offloadable;
+use super::model::{self, Inventory};
+use super::runtime::Runtime;
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::torch::{Facts, Storage};
+use std::collections::{HashMap, VecDeque};
+use tch::Tensor;
+
+impl Runtime {
+    /// Puts a tensor, or all those of a module, under the budget for as long as they live. They stay ordinary tensors
+    /// on the runtime's device, which move out when room is needed and back when used, with their writes.
+    ///
+    /// Tensors that are managed already are left as they are, so a model can be passed again after it has grown.
+    ///
+    /// ```
+    /// # use tch::{Kind, Tensor};
+    /// let runtime = flextensor::Runtime::new(flextensor::Config::new().budget("3MiB".parse()?))?;
+    /// let caches: Vec<_> = (0..8).map(|_| Tensor::zeros([512, 512], (Kind::Float, runtime.device()))).collect();
+    /// runtime.manage(&caches)?;
+    /// caches.iter().for_each(|cache| drop(cache.get(0).fill_(1.0)));
+    /// assert_eq!(caches[0].sum(None).double_value(&[]), 512.0);
+    /// # Ok::<(), flextensor::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If a tensor does not fit the budget by itself, shares its memory with one that was not passed, or cannot be
+    /// stored. All are then unchanged.
+    pub fn manage(&self, tensors: &impl Offloadable) -> Result<()> {
+        self.admit(&Inventory::of_tensors(tensors), false)
+    }
+
+    /// Makes managed tensors ordinary ones on the runtime's device, outside the budget.
+    ///
+    /// # Errors
+    ///
+    /// If one cannot be read, or the device is full. Every tensor keeps its values.
+    pub fn release(&self, tensors: &impl Offloadable) -> Result<()> {
+        model::release(&Inventory::of_tensors(tensors), self.device())
+    }
+
+    /// Keeps the managed tensors of a module on the device, in the budget, until the result is dropped. A tensor that
+    /// is kept several times streams again when the last lets go.
+    ///
+    /// # Errors
+    ///
+    /// If the budget has no room for them, or they cannot be read.
+    pub fn keep_resident(&self, tensors: &impl Offloadable) -> Result<Resident> {
+        let inventory = Inventory::of_tensors(tensors);
+        let ours = inventory.holdings.iter().filter_map(|holding| {
+            let (_, id) = Engine::of(&holding.views[0]).filter(|(engine, _)| std::ptr::eq(*engine, self.engine()))?;
+            Some((id, Storage::of(&holding.views[0])?.bytes()))
+        });
+        let (ids, storages): (Vec<_>, _) = ours.unzip();
+        self.engine().keep_resident(&ids)?;
+        Ok(Resident { runtime: self.clone(), storages })
+    }
+
+    /// An empty [`Stash`].
+    pub fn stash(&self) -> Stash {
+        Stash { runtime: self.clone(), tensors: HashMap::new(), queue: VecDeque::new() }
+    }
+}
+
+/// Keeps tensors on the device while it lives. See [`Runtime::keep_resident`].
+#[must_use = "the tensors may stream again when this is dropped"]
+pub struct Resident {
+    runtime: Runtime,
+    storages: Vec<Tensor>,
+}
+
+impl Drop for Resident {
+    fn drop(&mut self) {
+        // Some may have been released meanwhile.
+        let ours = self.storages.iter().filter_map(Engine::of);
+        let ids: Vec<_> =
+            ours.filter(|(engine, _)| std::ptr::eq(*engine, self.runtime.engine())).map(|(_, id)| id).collect();
+        self.runtime.engine().let_stream(&ids);
+    }
+}
+
+/// Tensors by name, kept off the device until they are retrieved. None is dropped, whatever its size or age.
+///
+/// ```
+/// # let runtime = flextensor::Runtime::new(flextensor::Config::new())?;
+/// # let activations = tch::Tensor::ones([4, 4], (tch::Kind::Float, runtime.device()));
+/// let mut stash = runtime.stash();
+/// stash.schedule("layer 3", &activations)?;
+/// drop(activations);
+/// stash.process()?;
+/// let activations = stash.retrieve("layer 3")?;
+/// # Ok::<(), flextensor::Error>(())
+/// ```
+pub struct Stash {
+    runtime: Runtime,
+    tensors: HashMap<String, Tensor>,
+    queue: VecDeque<String>,
+}
+
+impl Stash {
+    /// Queues a tensor for [`process`](Self::process), which stores the values that it has then.
+    ///
+    /// # Errors
+    ///
+    /// If the name is taken.
+    pub fn schedule(&mut self, name: impl Into<String>, tensor: &Tensor) -> Result<()> {
+        let name = name.into();
+        if self.tensors.contains_key(&name) {
+            return Err(Error::Argument(format!("the stash has a tensor named `{name}`; retrieve that one first")));
+        }
+        self.tensors.insert(name.clone(), tensor.shallow_clone());
+        self.queue.push_back(name);
+        Ok(())
+    }
+
+    /// Moves the queued tensors off the device, and returns how many. One that is also held elsewhere is copied.
+    ///
+    /// # Errors
+    ///
+    /// If one cannot be stored. It and those after it stay queued, and can be retrieved.
+    pub fn process(&mut self) -> Result<usize> {
+        let mut count = 0;
+        while let Some(name) = self.queue.front() {
+            if let Some(tensor) = self.tensors.get_mut(name) {
+                if Facts::of(tensor)
+                    .is_some_and(|facts| facts.owners > 1 || facts.storage_owners > 1 || facts.is_managed)
+                {
+                    *tensor = tensor.f_to_device_(tensor.device(), tensor.f_kind()?, false, true)?;
+                }
+                self.runtime.admit(&Inventory::of_tensors(tensor), true)?;
+                count += 1;
+            }
+            self.queue.pop_front();
+        }
+        Ok(count)
+    }
+
+    /// Takes a tensor out. One that has been processed comes back as an ordinary tensor on the runtime's device.
+    ///
+    /// # Errors
+    ///
+    /// If there is none of this name; or if it cannot be read or the device is full, and then it stays.
+    pub fn retrieve(&mut self, name: &str) -> Result<Tensor> {
+        let missing = || Error::Argument(format!("the stash has no tensor named `{name}`"));
+        let tensor = self.tensors.get(name).ok_or_else(missing)?;
+        match self.queue.iter().position(|queued| queued == name) {
+            Some(at) => drop(self.queue.remove(at)),
+            None => self.runtime.release(tensor)?,
+        }
+        self.tensors.remove(name).ok_or_else(missing)
+    }
+
+    /// The names of all its tensors, in no order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+}

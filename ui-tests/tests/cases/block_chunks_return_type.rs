@@ -1,0 +1,9 @@
+#[derive(flextensor::Offloadable)]
+struct Layer;
+
+impl Layer {
+    #[flextensor::offload_block(chunks = flextensor::memory::Chunks::auto())]
+    fn forward(&self, _x: &tch::Tensor) {}
+}
+
+fn main() {}
