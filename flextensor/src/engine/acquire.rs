@@ -20,6 +20,10 @@ impl Operand for Use {
         self.writes
     }
 
+    fn trains(&self) -> bool {
+        self.trains
+    }
+
     unsafe fn point_at(&self, address: Option<usize>) {
         // SAFETY: a use is of a tagged storage; the rest is passed on to the caller.
         unsafe { self.storage.point_at(address) }
@@ -139,7 +143,7 @@ impl Engine {
             let weight = &mut state.store.weights[id];
             weight.uses = weight.uses.saturating_add(1);
             let (model, is_young) = ((!weight.label.is_loose).then_some(weight.model), weight.is_young());
-            let on_demand = weight.label.on_demand || is_young;
+            let on_demand = weight.label.on_demand || is_young || weight.keepers > 0;
             is_step |= !is_young;
             if std::mem::take(&mut weight.label.by_rows) {
                 state.window.reset(&mut state.store);

@@ -12,6 +12,11 @@ use std::sync::Arc;
 pub trait Operand {
     fn id(&self) -> usize;
     fn writes(&self) -> bool;
+
+    fn trains(&self) -> bool {
+        false
+    }
+
     /// # Safety
     ///
     /// The address holds the weight until the next call, and calls for one weight do not race.
@@ -167,6 +172,8 @@ impl Store {
             let weight = &mut self.weights[operand.id()];
             if operand.writes() {
                 weight.mark_written();
+                self.streams_trained |= operand.trains() && !weight.is_trained && !weight.choice.resident;
+                weight.is_trained |= operand.trains();
             }
             if !std::mem::replace(&mut weight.is_bound, true) {
                 let lent = weight.loan.as_ref().map(|loan| loan.span().address);

@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 pub const MOST_HINTS: usize = 1024;
 /// A weight that failed to come this often, more than it came, is not fetched on a guess.
 const DOUBTED: u8 = 3;
+/// A backward pass may skip this many uses of the forward pass, such as those of biases.
+const MOST_SKIPPED: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Hint {
@@ -29,12 +31,14 @@ pub enum Evidence {
 struct Record {
     /// The position after its last use.
     last: Option<usize>,
+    /// The same for the use before that.
+    before: Option<usize>,
     /// It has been used, and not only declared.
     is_seen: bool,
     doubt: u8,
 }
 
-/// The future is taken to repeat the history from `lag` uses ago.
+/// The future is taken to repeat the history from `lag` uses ago or, in a first backward pass, to retrace it.
 #[derive(Default)]
 pub struct Order {
     history: VecDeque<usize>,
@@ -44,8 +48,11 @@ pub struct Order {
     records: Vec<Record>,
     /// The position after the last use of one weight right after another.
     pairs: FxHashMap<(usize, usize), usize>,
-    /// Right predictions in a row.
+    /// The position after the use that has just been retraced.
+    retraced: Option<usize>,
+    /// Right predictions in a row, and whether a wrong one came before them.
     streak: usize,
+    has_erred: bool,
     hints: VecDeque<Hint>,
     on_demand_hints: usize,
 }
@@ -58,7 +65,7 @@ impl Order {
             self.history.push_back(id);
             *self.record(id) = Record { last: Some(self.forgotten + self.history.len()), ..Record::default() };
         }
-        (self.lag, self.streak) = (self.history.len() - before, 0);
+        (self.lag, self.streak, self.retraced, self.has_erred) = (self.history.len() - before, 0, None, false);
     }
 
     fn record(&mut self, id: usize) -> &mut Record {
@@ -70,10 +77,13 @@ impl Order {
 
     /// Whether a whole period has gone as predicted, so that hints add nothing.
     pub fn is_sure(&self) -> bool {
-        self.lag > 0 && self.streak >= self.lag
+        self.lag > 0 && self.streak >= self.lag && self.retraced.is_none()
     }
 
     fn repeated(&self, ahead: usize) -> Option<usize> {
+        if let Some(retraced) = self.retraced {
+            return retraced.checked_sub(self.forgotten + ahead + 2).map(|at| self.history[at]);
+        }
         (self.lag > 0).then(|| self.history[self.history.len() - self.lag + ahead % self.lag])
     }
 
@@ -81,6 +91,8 @@ impl Order {
     pub fn upcoming(&self, ahead: usize) -> Option<(usize, Evidence)> {
         match self.hints.get(ahead) {
             Some(hint) => Some((hint.id, Evidence::Announced)),
+            // Wrong guesses take the link from right ones, so trust is regained step by step.
+            None if self.has_erred && ahead >= self.hints.len() + 2 + 4 * self.streak => None,
             None => self
                 .repeated(ahead - self.on_demand_hints)
                 .map(|id| (id, if self.records[id].doubt < DOUBTED { Evidence::Repeated } else { Evidence::Doubted })),
@@ -123,18 +135,35 @@ impl Order {
         self.history.push_back(id);
         let position = self.forgotten + self.history.len();
         let record = *self.record(id);
-        self.records[id] = Record { last: Some(position), is_seen: true, doubt: record.doubt };
+        self.records[id] = Record {
+            last: Some(position),
+            before: record.last.filter(|_| record.is_seen),
+            is_seen: true,
+            doubt: record.doubt,
+        };
         // Once the order is sure, the pairs that are known serve as well as newer ones.
         let pair = previous.filter(|_| !(self.is_sure() && expected == Some(id)));
         let after_pair = pair.and_then(|previous| self.pairs.insert((previous, id), position));
-        let lag = self.lag;
+        let (lag, was_retracing) = (self.lag, self.retraced.is_some());
+        let from = self
+            .retraced
+            .take()
+            .or(previous.map(|previous| self.records[previous].before).filter(|_| expected != Some(id)).flatten());
+        let is_retracing = |(from, last): &(usize, usize)| (1..=MOST_SKIPPED).contains(&from.wrapping_sub(*last));
+        self.retraced =
+            from.zip(record.last).filter(is_retracing).filter(|_| after_pair.is_none()).map(|(_, last)| last);
         if expected == Some(id) {
+            // A retracing that meets a known pair has become a repetition.
+            self.lag = after_pair
+                .filter(|earlier| was_retracing && *earlier > self.forgotten)
+                .map_or(lag, |earlier| position - earlier);
             self.records[id].doubt = record.doubt.saturating_sub(1);
             self.streak += 1;
         } else {
             self.streak = 0;
             // A block that knew better than the declared order has only rearranged its own weights.
             if record.is_seen || hinted.is_none() {
+                self.has_erred = record.is_seen && self.retraced.is_none();
                 if let Some(expected) = expected.filter(|_| record.is_seen) {
                     self.records[expected].doubt = (self.records[expected].doubt + 2).min(2 * DOUBTED);
                 }
@@ -152,6 +181,9 @@ impl Order {
         if self.pairs.len() > 4 * self.history.len() {
             self.pairs.clear();
         }
-        hints_agree && lag == self.lag && (expected == Some(id) || hinted.is_some())
+        hints_agree
+            && lag == self.lag
+            && was_retracing == self.retraced.is_some()
+            && (expected == Some(id) || hinted.is_some())
     }
 }

@@ -4,9 +4,10 @@ use super::allowance::{Allowance, Limit};
 use super::packer::{self, Packer};
 use super::recorder::{Ended, Recorder};
 use super::store::Store;
+use super::weight::Weight;
 use super::workload::{Knowledge, Packing, too_small};
 use crate::error::Result;
-use crate::planner::{self, Choice, Plan, Workload};
+use crate::planner::{self, Choice, Placement, Plan, Workload};
 use crate::profile::differ;
 use std::time::{Duration, Instant};
 
@@ -106,7 +107,7 @@ impl Steering {
         }
         let has_forms = self.packer.as_mut().is_some_and(|packer| packer.collect(&mut store.weights));
         let has_time = self.reviews < 3 || self.planning_time < self.made.elapsed().mul_f64(PLANNING_SHARE);
-        if has_forms || (self.age >= self.next_review && has_time && !self.is_paused) {
+        if has_forms || store.streams_trained || (self.age >= self.next_review && has_time && !self.is_paused) {
             self.next_review = self.age + (self.age / 2).max(1);
             self.review_is_due = true;
         }
@@ -114,11 +115,15 @@ impl Steering {
 
     /// The plan for a budget, by the user's aim.
     pub fn plan_for(&self, store: &Store, workload: &Workload, budget: u64) -> Result<Plan> {
-        let plan = match self.max_slowdown {
+        let plan = |workload| match self.max_slowdown {
             Some(slowdown) => planner::leanest(workload, budget, slowdown),
             None => planner::fastest(workload, budget),
         };
-        plan.ok_or_else(|| too_small(store, workload, budget))
+        let mut training: Option<Workload> = None;
+        for (id, _) in store.weights.iter().filter(|(_, weight)| weight.is_trained) {
+            training.get_or_insert_with(|| workload.clone()).items[id].fixed.get_or_insert(Placement::Resident);
+        }
+        training.as_ref().and_then(plan).or_else(|| plan(workload)).ok_or_else(|| too_small(store, workload, budget))
     }
 
     /// Plans again and follows the plan, whatever it gains. No operator may hold anything.
@@ -168,7 +173,7 @@ impl Steering {
     /// Changes to a better plan if that pays within `passes`, or else within the workload's expected life. Says whether
     /// it did. No operator may hold anything.
     pub fn review(&mut self, store: &mut Store, passes: Option<f64>) -> Result<bool> {
-        self.review_is_due = false;
+        (self.review_is_due, store.streams_trained) = (false, false);
         let streams = self.plan.ring > 0
             || self.plan.scratch > 0
             || store.weights.iter().any(|(_, weight)| !weight.choice.resident);
@@ -184,7 +189,11 @@ impl Steering {
         let now = planner::pass_seconds(&workload, &self.plan.choices, self.plan.ring);
         let least_gain = now * if self.knowledge.profile.is_irregular() { LEAST_GAIN.1 } else { LEAST_GAIN.0 };
         let (gain, least_gain) = (now - plan.seconds, least_gain * f64::from(1 + self.changes.min(5)));
+        let is_rescued =
+            |(id, weight): (usize, &Weight)| weight.is_trained && !weight.choice.resident && plan.choices[id].resident;
+        let all_stay = || store.weights.iter().all(|(id, weight)| !weight.is_trained || plan.choices[id].resident);
         let is_better = match self.max_slowdown {
+            _ if store.weights.iter().any(is_rescued) && all_stay() => true,
             Some(slowdown) if now <= workload.compute_seconds() * (1.0 + slowdown) => {
                 plan.peak < self.plan.peak / 16 * 15
             }

@@ -31,6 +31,8 @@ pub struct Store {
     pub held: u64,
     pub peak_held: u64,
     pub counters: Counters,
+    /// A streamed weight has turned out to be trained since the last review.
+    pub streams_trained: bool,
 }
 
 impl Store {
@@ -44,6 +46,7 @@ impl Store {
             held: 0,
             peak_held: 0,
             counters: Counters::default(),
+            streams_trained: false,
         }
     }
 

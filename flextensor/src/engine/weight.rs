@@ -76,6 +76,8 @@ pub struct Weight {
     pub keepers: u32,
     pub uses: u32,
     pub is_written: bool,
+    /// An optimiser writes it, so it stays resident if it can.
+    pub is_trained: bool,
 }
 
 /// A loose tensor that has been used this often is taken to last.
@@ -99,6 +101,7 @@ impl Weight {
             keepers: 0,
             uses: 0,
             is_written: false,
+            is_trained: false,
         }
     }
 

@@ -65,9 +65,11 @@ fn answer(call: &mut Call, schema: usize) -> Result<()> {
             at
         });
         let uses = &mut groups[at].uses;
+        let writes = writes(operand.index);
+        let trains = writes && operand.tensor.requires_grad();
         match uses.iter_mut().find(|known| known.id == tag.id) {
-            Some(known) => known.writes |= writes(operand.index),
-            None => uses.push(Use { id: tag.id, writes: writes(operand.index), storage: operand.storage() }),
+            Some(known) => (known.writes, known.trains) = (known.writes || writes, known.trains || trains),
+            None => uses.push(Use { id: tag.id, writes, trains, storage: operand.storage() }),
         }
     });
     if let Some(gpu) = groups.iter().find_map(|group| group.keeper().gpu()) {

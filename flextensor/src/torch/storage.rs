@@ -37,6 +37,8 @@ pub trait Keeper: Any + Send + Sync {
 pub struct Use {
     pub id: usize,
     pub writes: bool,
+    /// It is written, and has gradients.
+    pub trains: bool,
     pub storage: Storage,
 }
 

@@ -227,5 +227,5 @@ fn a_checkpoint_that_changes_under_a_model_is_an_error_and_never_a_mix() {
 #[test]
 fn a_missing_gpu_is_an_error() {
     assert_fails(Runtime::new(Config::new().device(Device::Cuda(99))), &["cuda:99"]);
-    assert_fails(Runtime::new(Config::new().device(Device::Mps)), &["mps is not supported"]);
+    assert_fails(Runtime::new(Config::new().device(Device::Mps)), &["cannot be streamed to mps"]);
 }

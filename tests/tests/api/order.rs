@@ -152,3 +152,16 @@ proptest! {
         });
     }
 }
+
+#[test]
+fn a_first_backward_pass_is_prefetched_in_reverse() {
+    on_each_device(|device| {
+        let (fixture, x) = (Fixture::new(device, Stack::of(30)), input(device).set_requires_grad(true));
+        let model = fixture.load(6 * MATRIX);
+        let gradient =
+            |model: &Stack| Tensor::run_backward(&[model.forward(&x).sum(None)], &[&x], false, false).remove(0);
+        (0..3).for_each(|_| assert_same(&gradient(&model), &gradient(&fixture.plain)));
+        let counters = model.runtime().report().counters;
+        assert!(counters.demand_loads < 12 && counters.streamed_bytes < 7 * fixture.weight_bytes(), "{counters:?}");
+    });
+}
