@@ -35,6 +35,9 @@ pub struct Offloading {
     /// Hold reads to this many bytes a second, to simulate a slower disk
     #[arg(long, value_name = "SIZE")]
     read_rate: Option<ByteSize>,
+    /// Keep one copy of the weights for all processes that run this model with this flag
+    #[arg(long)]
+    shared: bool,
     /// Write a timeline for Perfetto
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -143,6 +146,7 @@ impl Offloading {
         config = self.include.chunks(1).fold(config, Config::include);
         config = self.exclude.chunks(1).fold(config, Config::exclude);
         config = self.packing.iter().map(|packing| packing == "auto").fold(config, Config::packing);
+        config = self.shared.then_some(true).into_iter().fold(config, Config::shm_enabled);
         config = self.cache.iter().fold(config, Config::cache_dir);
         config = self.profile.iter().fold(config, Config::profile_storage_dir);
         self.read_rate.iter().map(|rate| rate.0).fold(config, Config::max_read_rate)

@@ -24,6 +24,8 @@ pub fn gpu() -> Option<Device> {
 
 /// Runs a test on the CPU, and on a GPU if there is one.
 pub fn on_each_device(test: impl Fn(Device)) {
+    // Tests run side by side, and libtorch's threads spin while they wait for one that has no core.
+    tch::set_num_threads(1);
     [Device::Cpu].into_iter().chain(gpu()).for_each(test);
 }
 

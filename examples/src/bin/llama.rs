@@ -98,8 +98,9 @@ fn main() -> Result<()> {
         shape.vocab_size
     );
 
+    let began = Instant::now();
     let model = arguments.offloading.load(arguments.budget, &folder, shape.kind()?, |vs| Llama::new(vs, &shape))?;
-    let _no_grad = tch::no_grad_guard();
+    let (load_s, _no_grad) = (began.elapsed().as_secs_f64(), tch::no_grad_guard());
     let (mut tokens, mut hash, mut cache) = (Vec::new(), Xxh3::new(), Cache::new());
     let (mut prefills, mut steps, mut first_token_s) = (Vec::new(), Vec::new(), None);
     while tokens.len() < arguments.new_tokens as usize {
@@ -132,7 +133,8 @@ fn main() -> Result<()> {
             "tokens": tokens,
             "logits_hash": format!("{:016x}", hash.digest()),
             "first_token_s": first_token_s,
-            "prefill_s": prefill_s,
+            "load_s": load_s,
+        "prefill_s": prefill_s,
             "token_ms": token_ms,
             "steps_ms": steps_ms,
             "budget_bytes": report.as_ref().map(|report| report.memory.budget_bytes),

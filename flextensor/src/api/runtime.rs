@@ -3,7 +3,7 @@
 use super::config::{Budget, Config, device_name};
 use super::model::{self, Adopter, Findings, Inventory};
 use crate::devices::{self, Cpu, Cuda, cuda, host_memory};
-use crate::engine::{Engine, Limit, Settings};
+use crate::engine::{Engine, Limit, Settings, Sharing};
 use crate::error::{Error, Result};
 use crate::report::{Curve, Forecast, Report, Timeline};
 use crate::sources::{Cache, Caching, DataFile, Spill, Throttle};
@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 use tch::Device;
 
 /// By default, this share of the host's free memory may be page-locked to feed a GPU.
@@ -82,6 +83,10 @@ impl Runtime {
             cache: options.cache_dir.clone().map(|directory| Cache { directory, throttle: throttle.clone() }),
             profile_dir: options.profile_storage_dir.clone().filter(|_| is_enabled),
             profile_read_only: options.profile_read_only.unwrap_or(false),
+            sharing: (is_enabled && options.shm_enabled == Some(true)).then(|| Sharing {
+                namespace: options.shm_namespace.clone(),
+                timeout: options.shm_wait_timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(Duration::MAX),
+            }),
         };
         let engine = Engine::new(driver, settings)?;
         fallback.into_iter().for_each(|note| engine.note(note));

@@ -4,9 +4,10 @@ use super::{Buffer, Capacity, Device, Fetch, Stamp, Traits, Transfer, host_memor
 use crate::codec::{self, Isa, Shape};
 use crate::error::{Error, Result};
 use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{Batch, Cargo, Extent, Home, Job, Memory, PAGE, Pool, STRETCH, Span, Spill, Supply};
+use crate::sources::{Batch, Cargo, Extent, Home, HostBytes, Job, Memory, PAGE, Pool, STRETCH, Span, Spill, Supply};
 use crate::torch::{self, Rows};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// Enough to keep a disk's queue filled while some wait for a core.
 const READERS: usize = 4;
@@ -14,6 +15,13 @@ const READERS: usize = 4;
 const SMALLEST_IN_PLACE: usize = 256 << 10;
 /// Rows nearer to each other than this are fetched by one read.
 const ROW_GAP: usize = 32 << 10;
+
+static POISONS: AtomicBool = AtomicBool::new(false);
+
+/// From now on, fills evicted memory with NaNs, so that a stale read cannot give the right result by luck.
+pub fn poison_evicted_memory() {
+    POISONS.store(true, Ordering::Relaxed);
+}
 
 pub struct Cpu {
     traits: Traits,
@@ -24,6 +32,12 @@ pub struct Cpu {
 impl Buffer for Memory {
     fn span(&self) -> Span {
         self.span()
+    }
+}
+
+impl Buffer for Arc<dyn HostBytes> {
+    fn span(&self) -> Span {
+        HostBytes::span(&**self)
     }
 }
 
@@ -113,6 +127,10 @@ impl Device for Cpu {
         Ok(Box::new(Memory::new(len)?))
     }
 
+    fn in_place(&self, cargo: &Cargo) -> Option<Box<dyn Buffer>> {
+        Some(Box::new(cargo.mirror.lock().clone().filter(|mirror| mirror.is_shared())?))
+    }
+
     unsafe fn fetch(&self, Fetch { cargo, into, urgent, recurs }: Fetch) -> Result<Arc<dyn Transfer>> {
         let (supply, len) = (cargo.supply(), cargo.len);
         let in_place = match &supply {
@@ -160,6 +178,13 @@ impl Device for Cpu {
             let decoded = unsafe { codec::decode(isa, shape, packed.as_ref(), chunks.start, part.as_mut()) };
             decoded.map_err(|_| Error::Device("a packed weight is damaged".into()))
         })
+    }
+
+    unsafe fn poison(&self, slot: Span) {
+        if POISONS.load(Ordering::Relaxed) {
+            // SAFETY: by the contract.
+            unsafe { slot.as_mut() }.fill(0xff);
+        }
     }
 
     fn take_link_time(&self) -> (u64, f64) {

@@ -4,14 +4,14 @@ mod cpu;
 pub mod cuda;
 mod host;
 
-pub use cpu::Cpu;
+pub use cpu::{Cpu, poison_evicted_memory};
 pub use cuda::Cuda;
 pub use host::host_memory;
 
 use crate::codec::Shape;
 use crate::error::Result;
 use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{Cargo, Home, Span};
+use crate::sources::{Cargo, Home, HostBytes, Span};
 use crate::torch::Rows;
 use std::sync::Arc;
 use std::time::Instant;
@@ -109,6 +109,21 @@ pub trait Device: Send + Sync {
         buffer
     }
 
+    /// A resident weight's own shared pages, if operators can use those.
+    fn in_place(&self, _cargo: &Cargo) -> Option<Box<dyn Buffer>> {
+        None
+    }
+
+    /// How much host memory may hold weights, unless that is the device's own memory.
+    fn host_room(&self) -> Option<u64> {
+        None
+    }
+
+    /// Makes shared memory quick to fetch from.
+    fn prepare_segment(&self, segment: Arc<dyn HostBytes>) -> Arc<dyn HostBytes> {
+        segment
+    }
+
     /// # Safety
     ///
     /// `fetch.into` is this device's memory. Nothing else uses it until the transfer has been waited for or abandoned,
@@ -171,6 +186,13 @@ pub trait Device: Send + Sync {
     fn notes(&self) -> Vec<String> {
         Vec::new()
     }
+
+    /// Spoils a slot that has been given up, if tests have asked for that.
+    ///
+    /// # Safety
+    ///
+    /// `slot` is this device's memory, and nothing uses it.
+    unsafe fn poison(&self, _slot: Span) {}
 
     /// Gives freed memory back to the system.
     fn trim(&self) {}

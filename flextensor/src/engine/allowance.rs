@@ -1,6 +1,7 @@
 //! The budget in force: a fixed one, or one that follows what is free on the device.
 
 use crate::devices::Capacity;
+use crate::planner::{self, Workload};
 use std::time::{Duration, Instant};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -42,6 +43,11 @@ impl Allowance {
             Limit::Bytes(bytes) => bytes,
             Limit::Share(share) => (weights as f64 * share) as u64,
         };
+    }
+
+    /// The bytes in force. An automatic budget is never too small.
+    pub fn at_least(&self, workload: &Workload) -> u64 {
+        if self.limit == Limit::Auto { self.bytes.max(planner::smallest_budget(workload)) } else { self.bytes }
     }
 
     pub fn is_due(&self) -> bool {

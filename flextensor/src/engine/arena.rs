@@ -40,11 +40,13 @@ impl Arena {
         self.cursor = offset + len;
     }
 
-    pub fn remove(&mut self, offset: usize) {
-        self.slots.remove(&offset);
+    /// Returns the slot's length.
+    pub fn remove(&mut self, offset: usize) -> usize {
+        let len = self.slots.remove(&offset).map_or(0, |(len, _)| len);
         if self.slots.is_empty() {
             self.cursor = 0;
         }
+        len
     }
 
     pub fn weights(&self) -> Vec<usize> {

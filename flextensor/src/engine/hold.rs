@@ -172,8 +172,8 @@ impl Store {
             let weight = &mut self.weights[operand.id()];
             if operand.writes() {
                 weight.mark_written();
-                self.streams_trained |= operand.trains() && !weight.is_trained && !weight.choice.resident;
-                weight.is_trained |= operand.trains();
+                self.streams_trained |= operand.trains() && !weight.stays && !weight.choice.resident;
+                weight.stays |= operand.trains();
             }
             if !std::mem::replace(&mut weight.is_bound, true) {
                 let lent = weight.loan.as_ref().map(|loan| loan.span().address);

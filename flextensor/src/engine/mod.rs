@@ -15,6 +15,7 @@ mod packer;
 mod prefetch;
 mod recorder;
 mod repeat;
+mod sharing;
 mod snapshot;
 mod steering;
 mod store;
@@ -25,6 +26,7 @@ mod workload;
 
 pub use allowance::Limit;
 pub use repeat::Repeat;
+pub use sharing::Sharing;
 pub use weight::{Contents, Label};
 
 use crate::devices::Device;
@@ -57,6 +59,7 @@ pub struct Settings {
     pub cache: Option<Cache>,
     pub profile_dir: Option<PathBuf>,
     pub profile_read_only: bool,
+    pub sharing: Option<Sharing>,
 }
 
 pub struct Engine {

@@ -5,8 +5,10 @@ use super::{Engine, State};
 use crate::error::{Error, Result};
 use crate::planner::{Placement, Step};
 use crate::profile::Stored;
+use crate::sources::Segment;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 /// A stored profile is taken as a sign that the model will run for this many passes.
@@ -18,6 +20,7 @@ pub struct Model {
     weights: usize,
     /// Set if profiles are kept, until the model begins to be dropped.
     profile: Option<Stored>,
+    segment: Option<Arc<Segment>>,
 }
 
 impl Engine {
@@ -34,7 +37,8 @@ impl Engine {
         state.steering.knowledge.forget_missing(&state.store);
 
         let names = weights.iter().map(|(label, _)| (label.name.as_str(), label.len));
-        let profile = self.settings.profile_dir.as_ref().map(|_| Stored::new(names, &self.device.traits().model));
+        let is_kept = self.settings.profile_dir.is_some() || self.settings.sharing.is_some();
+        let profile = is_kept.then(|| Stored::new(names, &self.device.traits().model));
         let (mut ids, mut groups) = (Vec::with_capacity(weights.len()), BTreeMap::<_, Vec<_>>::new());
         for (label, contents) in weights {
             state.has_on_demand |= label.on_demand;
@@ -44,7 +48,8 @@ impl Engine {
         }
         state.steering.knowledge.groups.extend(groups.into_values().filter(|group| group.len() > 1));
 
-        let stored = profile.as_ref().and_then(|profile| self.read_profile(state, profile, &ids));
+        let segment = self.open_segment(state, &ids).inspect_err(|_| ids.iter().for_each(|&id| state.remove(id)))?;
+        let stored = profile.as_ref().and_then(|profile| self.read_profile(state, profile, segment.as_deref(), &ids));
         let is_profiled = stored.is_some();
         let steps = stored.unwrap_or_else(|| self.guess(state, &ids));
         state.order.declare(steps.iter().map(|step| step.item).filter(|&id| !state.store.weights[id].label.on_demand));
@@ -52,13 +57,13 @@ impl Engine {
         let allowance = state.steering.allowance.clone();
         if let Err(error) = self.settle(state, &ids, is_profiled, progress) {
             state.steering.allowance = allowance;
-            ids.into_iter().for_each(|id| drop(state.store.remove(id)));
+            ids.into_iter().for_each(|id| state.remove(id));
             // Other models get back the room that this one took.
             let _ = state.steering.replan(&mut state.store, |_, _| {});
             return Err(error);
         }
         if !ids.is_empty() {
-            state.models.push(Model { serial, weights: ids.len(), profile });
+            state.models.push(Model { serial, weights: ids.len(), profile, segment });
         }
         state.steering.timed_left =
             self.settings.profiling_iters + if is_profiled { 0 } else { self.settings.discovery_iters };
@@ -70,7 +75,7 @@ impl Engine {
         Ok(ids)
     }
 
-    fn guess(&self, state: &State, ids: &[usize]) -> Vec<Step> {
+    pub(super) fn guess(&self, state: &State, ids: &[usize]) -> Vec<Step> {
         let labels = ids.iter().map(|&id| (id, &state.store.weights[id].label)).filter(|(_, label)| !label.by_rows);
         labels
             .map(|(item, label)| Step { item, compute: label.len as f64 / self.device.traits().compute_rate })
@@ -110,8 +115,15 @@ impl Engine {
     }
 
     /// The steps of a stored profile that fits. One that does not is noted, and the model runs without it.
-    fn read_profile(&self, state: &mut State, wanted: &Stored, ids: &[usize]) -> Option<Vec<Step>> {
-        let directory = self.settings.profile_dir.as_ref()?;
+    fn read_profile(
+        &self,
+        state: &mut State,
+        wanted: &Stored,
+        segment: Option<&Segment>,
+        ids: &[usize],
+    ) -> Option<Vec<Step>> {
+        let shared = segment.and_then(Segment::read_note).and_then(|text| wanted.parse(&text).ok());
+        let directory = self.settings.profile_dir.as_deref().or(shared.as_ref().map(|_| "shared memory".as_ref()))?;
         let by_name: FxHashMap<_, _> =
             ids.iter().map(|&id| (state.store.weights[id].label.name.as_str(), id)).collect();
         let resolve = |stored: Stored| {
@@ -122,7 +134,10 @@ impl Engine {
             };
             Ok((stored.steps.iter().map(step).collect::<Result<Vec<_>>>()?, stored))
         };
-        match wanted.read_from(directory).and_then(|stored| stored.map(resolve).transpose()) {
+        match shared
+            .map_or_else(|| wanted.read_from(directory), |shared| Ok(Some(shared)))
+            .and_then(|stored| stored.map(resolve).transpose())
+        {
             Ok(Some((steps, stored))) => {
                 let profile = &mut state.steering.knowledge.profile;
                 stored.link_bytes_per_second.into_iter().for_each(|rate| profile.link.set(rate));
@@ -144,9 +159,10 @@ impl Engine {
 
     /// Stores the profile of one model, or of all. Failing to is noted, since the model works without.
     pub(super) fn save_profiles(&self, state: &mut State, only: Option<usize>) {
-        let Some(directory) = self.settings.profile_dir.as_ref().filter(|_| !self.settings.profile_read_only) else {
+        if state.models.iter().all(|model| model.profile.is_none()) {
             return;
-        };
+        }
+        let directory = self.settings.profile_dir.as_ref().filter(|_| !self.settings.profile_read_only);
         let measured = &state.steering.knowledge.profile;
         let (mut steps, _) = measured.period();
         if steps.is_empty() && state.store.counters.profiles_loaded == 0 {
@@ -162,9 +178,15 @@ impl Engine {
                 steps.iter().filter_map(|step| Some((weight(step)?.label.name.clone(), step.compute))).collect();
             (stored.link_bytes_per_second, stored.unpack_bytes_per_second) =
                 (measured.link.get(), measured.unpacking.get());
-            if !stored.steps.is_empty() && !stored.is_superseded_in(directory) {
-                failures.extend(stored.write_to(directory).err());
+            if stored.steps.is_empty() {
+                continue;
             }
+            model
+                .segment
+                .iter()
+                .for_each(|segment| segment.write_note(&serde_json::to_string(&stored).unwrap_or_default()));
+            let directory = directory.filter(|directory| !stored.is_superseded_in(directory));
+            failures.extend(directory.and_then(|directory| stored.write_to(directory).err()));
         }
         failures
             .into_iter()

@@ -1,6 +1,6 @@
 //! Decides when to measure, when to plan, and whether a better plan is worth changing to.
 
-use super::allowance::{Allowance, Limit};
+use super::allowance::Allowance;
 use super::packer::{self, Packer};
 use super::recorder::{Ended, Recorder};
 use super::store::Store;
@@ -119,19 +119,17 @@ impl Steering {
             Some(slowdown) => planner::leanest(workload, budget, slowdown),
             None => planner::fastest(workload, budget),
         };
-        let mut training: Option<Workload> = None;
-        for (id, _) in store.weights.iter().filter(|(_, weight)| weight.is_trained) {
-            training.get_or_insert_with(|| workload.clone()).items[id].fixed.get_or_insert(Placement::Resident);
+        let mut preferred: Option<Workload> = None;
+        for (id, _) in store.weights.iter().filter(|(_, weight)| weight.stays) {
+            preferred.get_or_insert_with(|| workload.clone()).items[id].fixed.get_or_insert(Placement::Resident);
         }
-        training.as_ref().and_then(plan).or_else(|| plan(workload)).ok_or_else(|| too_small(store, workload, budget))
+        preferred.as_ref().and_then(plan).or_else(|| plan(workload)).ok_or_else(|| too_small(store, workload, budget))
     }
 
     /// Plans again and follows the plan, whatever it gains. No operator may hold anything.
     pub fn replan(&mut self, store: &mut Store, progress: impl FnMut(u64, u64)) -> Result<()> {
         let (workload, _) = self.knowledge.workload(store, Packing::Ready);
-        if self.allowance.limit == Limit::Auto {
-            self.allowance.bytes = self.allowance.bytes.max(planner::smallest_budget(&workload));
-        }
+        self.allowance.bytes = self.allowance.at_least(&workload);
         let plan = self.plan_for(store, &workload, self.allowance.bytes)?;
         self.adopt(store, plan, progress)
     }
@@ -190,8 +188,8 @@ impl Steering {
         let least_gain = now * if self.knowledge.profile.is_irregular() { LEAST_GAIN.1 } else { LEAST_GAIN.0 };
         let (gain, least_gain) = (now - plan.seconds, least_gain * f64::from(1 + self.changes.min(5)));
         let is_rescued =
-            |(id, weight): (usize, &Weight)| weight.is_trained && !weight.choice.resident && plan.choices[id].resident;
-        let all_stay = || store.weights.iter().all(|(id, weight)| !weight.is_trained || plan.choices[id].resident);
+            |(id, weight): (usize, &Weight)| weight.stays && !weight.choice.resident && plan.choices[id].resident;
+        let all_stay = || store.weights.iter().all(|(id, weight)| !weight.stays || plan.choices[id].resident);
         let is_better = match self.max_slowdown {
             _ if store.weights.iter().any(is_rescued) && all_stay() => true,
             Some(slowdown) if now <= workload.compute_seconds() * (1.0 + slowdown) => {

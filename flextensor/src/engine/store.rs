@@ -108,6 +108,11 @@ impl Store {
         let weight = &self.weights[id];
         let cargo = weight.cargo().expect("a weight that is not on the device has a home").clone();
         let (recurs, packed) = (!weight.choice.resident, weight.choice.packed.then(|| cargo.clone()));
+        if let Some(pages) = (!recurs).then(|| self.device.in_place(&cargo)).flatten() {
+            self.adopt(id, pages);
+            self.peak_held = self.peak_held.max(self.held);
+            return Ok(true);
+        }
         let (place, into) = if recurs {
             let Some((offset, into)) = self.make_room(self.device.size(cargo.len).slot as usize, urgent)? else {
                 return Ok(false);
@@ -182,7 +187,11 @@ impl Store {
         self.counters.unused_prefetches += u64::from(spot.is_fresh);
         match spot.place {
             Place::Own(buffer) => self.free(Some(buffer)),
-            Place::Ring(offset) => self.ring.remove(offset),
+            Place::Ring(offset) => {
+                let len = self.ring.remove(offset);
+                // SAFETY: the slot's transfer has been abandoned, and no operator holds it.
+                self.ring_buffer.iter().for_each(|ring| unsafe { self.device.poison(ring.span().part(offset, len)) });
+            }
         }
         self.device.reuse_after(&spot.fence)
     }
@@ -232,7 +241,7 @@ impl Store {
             // A mirror of a form that no longer streams would only take host memory.
             for (cargo, packed) in [(&weight.raw, false), (&weight.packed, true)] {
                 if let Some(cargo) = cargo.as_ref().filter(|_| choice.resident || choice.packed != packed) {
-                    cargo.mirror.lock().take();
+                    cargo.mirror.lock().take_if(|mirror| !mirror.is_shared());
                 }
             }
         }

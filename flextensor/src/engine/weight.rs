@@ -76,8 +76,10 @@ pub struct Weight {
     pub keepers: u32,
     pub uses: u32,
     pub is_written: bool,
-    /// An optimiser writes it, so it stays resident if it can.
-    pub is_trained: bool,
+    /// Its home is in a segment.
+    pub is_shared: bool,
+    /// It is resident if it can be: an optimiser writes it, or its pages are there for other processes anyway.
+    pub stays: bool,
 }
 
 /// A loose tensor that has been used this often is taken to last.
@@ -101,7 +103,8 @@ impl Weight {
             keepers: 0,
             uses: 0,
             is_written: false,
-            is_trained: false,
+            is_shared: false,
+            stays: false,
         }
     }
 
@@ -133,7 +136,8 @@ impl Weight {
 
     /// Its copies below the device are out of date. A weight that changes is not worth packing.
     pub fn mark_written(&mut self) {
-        (self.raw, self.packed, self.label.layout, self.is_written) = (None, None, None, true);
+        (self.raw, self.packed, self.label.layout) = (None, None, None);
+        (self.is_written, self.is_shared) = (true, false);
     }
 }
 

@@ -40,7 +40,7 @@ impl Knowledge {
                 }
                 (None, Packing::Ready) => return None,
             };
-            Some(Packed { size: device.size(len), streams: is_cached || can_mirror })
+            Some(Packed { size: device.size(len), streams: (is_cached || can_mirror) && !weight.is_shared })
         };
         let item = |weight: &Weight| Item {
             size: device.size(weight.label.len),

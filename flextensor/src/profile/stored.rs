@@ -62,7 +62,8 @@ impl Stored {
         self.parse(text.trim_start_matches('\u{feff}')).map(Some).map_err(|problem| Error::file(&path, problem))
     }
 
-    fn parse(&self, text: &str) -> Result<Self, String> {
+    /// A profile of the same model and device.
+    pub fn parse(&self, text: &str) -> Result<Self, String> {
         let damaged = |error| format!("is damaged: {error}");
         match serde_json::from_str::<Version>(text).map_err(damaged)?.format {
             FORMAT => {}

@@ -42,12 +42,14 @@ pub struct Report {
 pub struct Memory {
     /// The budget in force.
     pub budget_bytes: u64,
-    /// All managed weights, with shared storage counted once.
+    /// All managed weights and tensors, with shared storage counted once.
     pub weight_bytes: u64,
     /// The weights that the plan keeps on the device, at their unpacked size. The others are streamed.
     pub resident_weight_bytes: u64,
     /// The weights that the plan packs, resident or streamed, at their unpacked size.
     pub packed_weight_bytes: u64,
+    /// The weights of which processes share one copy.
+    pub shared_weight_bytes: u64,
     /// What resident weights take on the device now.
     pub resident_bytes: u64,
     /// The ring through which streamed weights pass.

@@ -86,6 +86,9 @@ impl Display for Report {
         if memory.packed_weight_bytes > 0 {
             write!(f, "; {} of them packed", size(memory.packed_weight_bytes))?;
         }
+        if memory.shared_weight_bytes > 0 {
+            write!(f, "; {} in shared memory", size(memory.shared_weight_bytes))?;
+        }
         let [held, own, ring, scratch, peak] =
             [memory.held_bytes, memory.resident_bytes, memory.ring_bytes, memory.scratch_bytes, memory.peak_held_bytes]
                 .map(size);

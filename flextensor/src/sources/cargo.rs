@@ -40,7 +40,8 @@ pub enum Supply {
 
 impl Cargo {
     pub fn raw(home: Home, len: usize, alignment: usize) -> Arc<Self> {
-        Arc::new(Self { len, alignment, origin: Origin::Raw(Mutex::new(home)), mirror: Mutex::default() })
+        let mirror = if let Home::Memory(memory) = &home { memory.is_shared().then(|| memory.clone()) } else { None };
+        Arc::new(Self { len, alignment, origin: Origin::Raw(Mutex::new(home)), mirror: Mutex::new(mirror) })
     }
 
     pub fn packed(raw: Arc<Self>, shape: Shape, cached: Option<Cached>) -> Arc<Self> {

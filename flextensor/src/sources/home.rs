@@ -14,8 +14,18 @@ const BOUNCE: usize = crate::codec::PIECE;
 const SERIAL_ELEMENTS: usize = 16 << 10;
 
 /// Host memory that holds a weight and never changes.
-pub trait HostBytes: Any + Send + Sync {
+pub trait HostBytes: Send + Sync {
     fn span(&self) -> Span;
+
+    /// Where a GPU's kernels can read it, if they can.
+    fn mapped(&self) -> Option<usize> {
+        None
+    }
+
+    /// Whether other processes have the same pages, so that it is used where it lies and never copied.
+    fn is_shared(&self) -> bool {
+        false
+    }
 }
 
 impl HostBytes for Memory {

@@ -1,4 +1,4 @@
-//! Where the bytes of weights are kept when they are not on the device: checkpoints, the spill file and host memory.
+//! Where the bytes of weights are kept when they are not on the device: checkpoints, the spill file, and host memory, shared or not.
 
 mod cache;
 mod cargo;
@@ -8,6 +8,7 @@ mod header;
 mod home;
 mod memory;
 mod pool;
+mod segment;
 mod spill;
 
 pub use cache::{Cache, pack};
@@ -18,4 +19,5 @@ pub use header::header_for;
 pub use home::{Conversion, Extent, Home, HostBytes};
 pub use memory::{Memory, PAGE, Span};
 pub use pool::{Batch, Job, Pool};
+pub use segment::{Part, Request, Segment};
 pub use spill::Spill;

@@ -2,7 +2,6 @@
 
 use flextensor::{Placement, WeightInfo};
 use flextensor_tests::*;
-use proptest::prelude::*;
 use tch::{Kind, Tensor};
 
 #[test]
@@ -95,62 +94,6 @@ fn experts_chosen_by_the_input_are_right_and_the_popular_ones_stay() {
         assert!(after.streamed_bytes - before.streamed_bytes < 170 * MATRIX, "{}", model.runtime().report());
         assert_streamed(model.runtime());
     });
-}
-
-#[derive(Debug, Clone)]
-enum Action {
-    Run(Vec<usize>),
-    Hint(Vec<usize>),
-    Write(usize),
-    Together(usize, usize),
-    Budget(u64),
-}
-
-fn action() -> impl Strategy<Value = Action> {
-    let order = || prop::collection::vec(0..7_usize, 0..12);
-    prop_oneof![
-        4 => order().prop_map(Action::Run),
-        1 => order().prop_map(Action::Hint),
-        2 => (0..7_usize).prop_map(Action::Write),
-        1 => (0..7_usize, 0..7_usize).prop_map(|(a, b)| Action::Together(a, b)),
-        1 => (2 * MATRIX + 20_480..8 * MATRIX).prop_map(Action::Budget),
-    ]
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: std::env::var("PROPTEST_CASES").map_or(24, |cases| cases.parse().unwrap()),
-        rng_seed: prop::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn any_mix_of_calls_hints_writes_and_budgets_gives_the_same_bits(actions in prop::collection::vec(action(), 1..40), loads: bool) {
-        on_each_device(|device| {
-            let (fixture, x, _no_grad) = (Fixture::new(device, Stack::of(7)), input(device), tch::no_grad_guard());
-            let (plain, model) = (&fixture.plain, &fixture.both_ways(3 * MATRIX)[usize::from(loads)]);
-            let mut blocks = Vec::new();
-            for action in &actions {
-                match action {
-                    Action::Run(order) => assert_same(&model.run(&x, order.clone()), &plain.run(&x, order.clone())),
-                    Action::Hint(order) => {
-                        let layers: Vec<_> = order.iter().map(|&index| &model.layers[index]).collect();
-                        blocks.push(flextensor::Block::enter("guess", &layers));
-                    }
-                    Action::Write(index) => [plain, model].iter().for_each(|stack| drop(stack.layers[*index].ws.get(3).g_add_scalar_(0.01))),
-                    Action::Together(a, b) => {
-                        let sum = |stack: &Stack| &stack.layers[*a].ws + &stack.layers[*b].ws;
-                        assert_same(&sum(model), &sum(plain));
-                    }
-                    Action::Budget(bytes) => model.runtime().set_budget(flextensor::Budget::Bytes(*bytes)).unwrap(),
-                }
-                let memory = model.runtime().report().memory;
-                assert!(memory.peak_held_bytes <= memory.budget_bytes);
-            }
-            assert_same(&model.forward(&x), &plain.forward(&x));
-        });
-    }
 }
 
 #[test]

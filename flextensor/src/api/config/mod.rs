@@ -12,6 +12,7 @@ use crate::planner::Placement;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 use tch::Device;
 
 /// Places weights by the user's own rule. The planner places the rest, and keeps the budget.
@@ -93,6 +94,9 @@ options! {
     spill_dir: PathBuf,
     direct_io: bool,
     max_read_rate: u64,
+    shm_enabled: bool,
+    shm_namespace: String,
+    shm_wait_timeout: Duration,
 }
 
 /// The options of a [`Runtime`](crate::Runtime).
@@ -168,6 +172,12 @@ impl Config {
         direct_io: bool,
         /// Holds reads from disk to this many bytes a second, to share a disk or to simulate a slower one.
         max_read_rate: u64,
+        /// With `true`, processes that load the same checkpoint keep one copy of it in host memory.
+        shm_enabled: bool,
+        /// The name under which they find each other. The default follows the checkpoint and its layout.
+        shm_namespace: impl Into<String> as into,
+        /// How long to wait for a live process to finish loading. Zero, the default, is no limit.
+        shm_wait_timeout: Duration,
     }
 
     /// Streams only weights that match one of these patterns. The others stay resident, and count in the budget.

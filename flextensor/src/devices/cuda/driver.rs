@@ -187,7 +187,8 @@ impl Drop for CopyStream {
 /// Host memory of exact size that the GPU reads. Dropping it waits until the GPU is idle.
 pub struct Pinned {
     context: Arc<Context>,
-    memory: Memory,
+    memory: Arc<dyn HostBytes>,
+    is_read_only: bool,
     /// Its address for kernels, once it is page-locked.
     mapped: std::sync::OnceLock<usize>,
 }
@@ -195,9 +196,13 @@ pub struct Pinned {
 impl Pinned {
     /// Memory that is not locked yet. Locking is quicker once the pages have been filled.
     pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
-        let memory = Memory::pages(len)?;
-        context.host_bytes.fetch_add(len as u64, Ordering::Relaxed);
-        Ok(Self { context: context.clone(), memory, mapped: std::sync::OnceLock::new() })
+        Ok(Self::over(context, Arc::new(Memory::pages(len)?), false))
+    }
+
+    /// `memory` starts on a page.
+    pub fn over(context: &Arc<Context>, memory: Arc<dyn HostBytes>, is_read_only: bool) -> Self {
+        context.host_bytes.fetch_add(memory.span().len as u64, Ordering::Relaxed);
+        Self { context: context.clone(), memory, is_read_only, mapped: std::sync::OnceLock::new() }
     }
 
     pub fn lock(&self) -> Result<()> {
@@ -205,23 +210,23 @@ impl Pinned {
         let mut mapped = 0;
         // SAFETY: the memory is ours, and is unregistered before it is freed.
         unsafe {
-            let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+            let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP
+                | if self.is_read_only { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
             sys::cuMemHostRegister_v2(address as _, len, flags).result().map_err(failed("page-lock host memory"))?;
             let _ = sys::cuMemHostGetDevicePointer_v2(&mut mapped, address as _, 0);
         }
         let _ = self.mapped.set(mapped as usize);
         Ok(())
     }
-
-    /// Where kernels can read it, if they can.
-    pub fn mapped(&self) -> Option<usize> {
-        self.mapped.get().copied().filter(|address| *address != 0)
-    }
 }
 
 impl HostBytes for Pinned {
     fn span(&self) -> Span {
         self.memory.span()
+    }
+
+    fn mapped(&self) -> Option<usize> {
+        self.mapped.get().copied().filter(|address| *address != 0)
     }
 }
 

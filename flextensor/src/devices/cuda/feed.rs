@@ -5,7 +5,6 @@ use crate::devices::{Fetch, Stamp, Transfer};
 use crate::error::Result;
 use crate::sources::{Batch, Cargo, Home, HostBytes, Job, Pool, STRETCH, Span, Supply};
 use parking_lot::{Condvar, Mutex};
-use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -19,7 +18,7 @@ pub struct Feed {
     pool: Pool,
     shared: Arc<Shared>,
     /// The most host memory for mirrors.
-    mirror_budget: u64,
+    pub mirror_budget: u64,
 }
 
 /// What the pool's jobs need.
@@ -180,7 +179,14 @@ impl Feed {
             finish();
         }
         let mirror = table.mirror.lock().clone();
-        Ok(mirror.and_then(|mirror| (&*mirror as &dyn Any).downcast_ref::<Pinned>()?.mapped()))
+        Ok(mirror.and_then(|mirror| mirror.mapped()))
+    }
+
+    /// Page-locks shared memory where it lies.
+    pub fn lock_in_place(&self, segment: Arc<dyn HostBytes>) -> Pinned {
+        let pinned = Pinned::over(&self.stream().context, segment, true);
+        self.shared.lock(&pinned);
+        pinned
     }
 
     /// Host memory for a weight that was written, if the host budget has room.

@@ -15,7 +15,7 @@ use super::{Buffer, Capacity, Device, Fence, Fetch, Stamp, Traits, Transfer};
 use crate::codec::{self, Isa, Layout, Shape};
 use crate::error::{Error, Result};
 use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{Cargo, Home, Span, Spill};
+use crate::sources::{Cargo, Home, HostBytes, Span, Spill};
 use crate::torch::Rows;
 use cudarc::driver::result;
 use driver::{CopyStream, failed};
@@ -192,6 +192,14 @@ impl Device for Cuda {
 
     fn adopt(&self, buffer: Box<dyn Buffer>) -> Box<dyn Buffer> {
         Box::new(Allocation { buffer, context: self.context.clone() })
+    }
+
+    fn host_room(&self) -> Option<u64> {
+        Some(self.feed.mirror_budget.saturating_sub(self.host_bytes()))
+    }
+
+    fn prepare_segment(&self, segment: Arc<dyn HostBytes>) -> Arc<dyn HostBytes> {
+        Arc::new(self.feed.lock_in_place(segment))
     }
 
     unsafe fn fetch(&self, fetch: Fetch) -> Result<Arc<dyn Transfer>> {

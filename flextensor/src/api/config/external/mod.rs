@@ -57,6 +57,9 @@ const KEYS: &[(&str, Setter)] = &[
     ("spill_dir", set!(spill_dir = |value| value.into_string()?.into())),
     ("direct_io", set!(direct_io = |value| value.into_bool()?)),
     ("max_read_rate", set!(max_read_rate = |value| value.into_string()?.trim_end_matches("/s").parse::<ByteSize>()?.0)),
+    ("shm_enabled", set!(shm_enabled = |value| value.into_bool()?)),
+    ("shm_namespace", set!(shm_namespace = |value| value.into_string()?)),
+    ("shm_wait_timeout", set!(shm_wait_timeout = |value| std::time::Duration::try_from_secs_f64(value.into_float()?)?)),
 ];
 
 /// FlexTensor's options that have no counterpart, and what replaces them.
@@ -77,7 +80,6 @@ const REPLACED: &[(&[&str], &str)] = &[
     (&["piecewise_prefetch"], "weights are always prefetched one by one"),
     (&["offload_timing", "enable_diagnostics"], "`Runtime::report` is always available"),
     (&["enable_instrumentation", "instrumentation_output_dir"], "use `Runtime::timeline` and a `tracing` subscriber"),
-    (&["shm_enabled", "shm_namespace", "shm_wait_timeout"], "processes do not share weights"),
 ];
 
 fn count(value: Value) -> Result<u32, String> {
