@@ -4,8 +4,11 @@ use super::{Buffer, Capacity, Device, Fetch, Stamp, Traits, Transfer, host_memor
 use crate::codec::{self, Isa, Shape};
 use crate::error::{Error, Result};
 use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{Batch, Cargo, Extent, Home, HostBytes, Job, Memory, PAGE, Pool, STRETCH, Span, Spill, Supply};
+use crate::sources::{
+    Batch, Cargo, Extent, Gatherer, Home, HostBytes, Job, Memory, PAGE, Pool, STRETCH, Span, Spill, Supply,
+};
 use crate::torch::{self, Rows};
+use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -13,6 +16,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 const READERS: usize = 4;
 /// From this size on, a slot has room for the whole pages around a weight, so that it can be read straight in.
 const SMALLEST_IN_PLACE: usize = 256 << 10;
+/// Shorter reads say more about latency than about the rate.
+const SMALLEST_METERED: usize = 64 << 10;
 /// Rows nearer to each other than this are fetched by one read.
 const ROW_GAP: usize = 32 << 10;
 
@@ -26,6 +31,7 @@ pub fn poison_evicted_memory() {
 pub struct Cpu {
     traits: Traits,
     pool: Pool,
+    gatherer: Mutex<Gatherer>,
     spill: Spill,
 }
 
@@ -43,7 +49,8 @@ impl Buffer for Arc<dyn HostBytes> {
 
 struct Read {
     address: usize,
-    batch: Arc<Batch>,
+    /// `None` if it was done at once.
+    batch: Option<Arc<Batch>>,
 }
 
 impl Transfer for Read {
@@ -52,19 +59,19 @@ impl Transfer for Read {
     }
 
     fn wait(&self) -> Result<()> {
-        self.batch.wait()
+        self.batch.as_deref().map_or(Ok(()), Batch::wait)
     }
 
     fn has_arrived(&self) -> bool {
-        self.batch.has_succeeded()
+        self.batch.as_deref().is_none_or(Batch::has_succeeded)
     }
 
     fn abandon(&self) {
-        self.batch.abandon();
+        self.batch.iter().for_each(|batch| batch.abandon());
     }
 
     fn times(&self) -> Option<[Stamp; 2]> {
-        self.batch.times().map(|times| times.map(Stamp::Host))
+        self.batch.as_ref()?.times().map(|times| times.map(Stamp::Host))
     }
 }
 
@@ -73,12 +80,12 @@ impl Cpu {
         let traits = Traits {
             model: "cpu".into(),
             source: "disk",
-            link: Link { rate: 5e9, latency: 60e-6, slack: 4e-3 },
+            link: Link { rate: 5e9, latency: 15e-6, gathered_rate: 4e9, slack: 2e-3 },
             compute_rate: 20e9,
             unpacking: Unpacking { rate: 11e9 * f64::from(tch::get_num_threads().clamp(1, 6)), latency: 10e-6 },
             interference: 0.1,
         };
-        Self { traits, pool: Pool::new("flextensor-read", READERS), spill }
+        Self { traits, pool: Pool::new("flextensor-read", READERS), gatherer: Mutex::default(), spill }
     }
 }
 
@@ -133,13 +140,22 @@ impl Device for Cpu {
 
     unsafe fn fetch(&self, Fetch { cargo, into, urgent, recurs }: Fetch) -> Result<Arc<dyn Transfer>> {
         let (supply, len) = (cargo.supply(), cargo.len);
+        if let Supply::Stored(Home::File(extent)) = &supply
+            // SAFETY: the caller leaves the memory to us. A failure here comes again in the background, and is reported.
+            && self.gatherer.lock().read(extent, unsafe { into.part(0, len).as_mut() }).unwrap_or(false)
+        {
+            return Ok(Arc::new(Read { address: into.address, batch: None }));
+        }
         let in_place = match &supply {
             Supply::Stored(Home::File(extent)) if recurs => read_in_place(extent, cargo, into),
             _ => None,
         };
         // SAFETY: passed on to the caller.
         let (jobs, address) = in_place.unwrap_or_else(|| (unsafe { supply.jobs(into.part(0, len)) }, into.address));
-        Ok(Arc::new(Read { address, batch: self.pool.submit(jobs, None, urgent, Some(len)) }))
+        Ok(Arc::new(Read {
+            address,
+            batch: Some(self.pool.submit(jobs, None, urgent, (len >= SMALLEST_METERED).then_some(len))),
+        }))
     }
 
     unsafe fn store(&self, from: Span) -> Result<Home> {

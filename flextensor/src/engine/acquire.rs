@@ -59,6 +59,16 @@ impl Engine {
             return Ok(());
         }
         let is_step = rows.is_none() && self.observe(&mut state, operands);
+        let is_ready = |id: usize| {
+            state.store.weights[id].spot.as_ref().is_some_and(|spot| spot.transfer.is_none() && spot.packed.is_none())
+        };
+        let is_quiet = state.holders == 0 && !state.steering.review_is_due && !state.steering.allowance.is_due();
+        if is_quiet && !state.recorder.is_timing && operands.iter().map(Operand::id).all(is_ready) {
+            state.store.share(operands)?;
+            state.holders += 1;
+            state.prefetch();
+            return Ok(());
+        }
         let mut asked = None;
         // A transfer may have failed long ago, as a prefetch, for a cause that is gone.
         let mut may_retry = true;
@@ -156,7 +166,9 @@ impl Engine {
                     self.save_profiles(state, None);
                 }
             }
-            if state.order.observe(id, on_demand, weights) {
+            if state.is_at_rest() {
+                continue;
+            } else if state.order.observe(id, on_demand, weights) {
                 state.window.advance(&mut state.store);
             } else if !on_demand || state.store.weights[id].wanted > 0 {
                 state.window.reset(&mut state.store);
@@ -242,7 +254,14 @@ impl Engine {
 
 impl State {
     pub(super) fn prefetch(&mut self) {
-        self.window.fill(&mut self.store, &self.order);
+        if !self.is_at_rest() {
+            self.window.fill(&mut self.store, &self.order);
+        }
+    }
+
+    /// Everything is resident and has been used, so there is nothing to predict.
+    fn is_at_rest(&self) -> bool {
+        self.store.ring.len == 0 && self.steering.timed_left == 0 && self.recorder.passes > 1
     }
 
     fn reset_window(&mut self) {

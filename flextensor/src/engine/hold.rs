@@ -104,7 +104,7 @@ impl Store {
         Ok(Attempt::Held(preparation))
     }
 
-    /// Holds weights that another operator has bound. That one may run on another stream, so this one waits for them too.
+    /// Holds weights that need no preparation. Another operator may have made it on another stream, so this one waits too.
     pub fn share(&mut self, operands: &[impl Operand]) -> Result<()> {
         for spot in operands.iter().filter_map(|operand| self.weights[operand.id()].spot.as_ref()) {
             spot.transfer.iter().try_for_each(|transfer| transfer.wait())?;

@@ -70,6 +70,8 @@ pub struct Link {
     pub rate: f64,
     /// Seconds that each copy occupies the link beyond its bytes.
     pub latency: f64,
+    /// Tiny copies that are made together pay a second of latency for this many bytes; 0 if each pays in full.
+    pub gathered_rate: f64,
     /// Seconds by which a copy may start late. The ring is made large enough to hide them.
     pub slack: f64,
 }
@@ -127,7 +129,7 @@ impl Item {
 
 impl Link {
     fn seconds(&self, bytes: u64) -> f64 {
-        self.latency + bytes as f64 / self.rate
+        self.latency.min(bytes as f64 / self.gathered_rate) + bytes as f64 / self.rate
     }
 }
 

@@ -79,7 +79,8 @@ c10::StorageImpl* storage_of(const at::Tensor& tensor) {
 }
 
 Managed* ours(c10::StorageImpl* storage) {
-    return storage && typeid(*storage) == typeid(Managed) ? static_cast<Managed*>(storage) : nullptr;
+    // The class is local to this file, so its type has one address. Comparing the types would compare their names.
+    return storage && &typeid(*storage) == &typeid(Managed) ? static_cast<Managed*>(storage) : nullptr;
 }
 
 void add_key(const at::Tensor& tensor) {

@@ -53,7 +53,7 @@ pub fn run() {
         );
         let (runtime, mut models) = (|| Runtime::new(config(0.25)).unwrap(), Vec::new());
         let whole = || Runtime::new(config(1.0)).unwrap();
-let opening = median_seconds(3, || drop(whole().load(file.path(), |vs| linear(vs / 0, 4, 4)).unwrap()));
+        let opening = median_seconds(3, || drop(whole().load(file.path(), |vs| linear(vs / 0, 4, 4)).unwrap()));
         let loading = median_seconds(3, || models.push(runtime().load(file.path(), Chain::of(&widths)).unwrap()));
         let plainly = median_seconds(3, || drop(Chain::of(&widths)(&nn::VarStore::new(Device::Cpu).root())));
         let planning = median_seconds(3, || assert!(models[0].runtime().forecast(32 * count as u64).is_ok()));

@@ -229,3 +229,19 @@ fn a_missing_gpu_is_an_error() {
     assert_fails(Runtime::new(Config::new().device(Device::Cuda(99))), &["cuda:99"]);
     assert_fails(Runtime::new(Config::new().device(Device::Mps)), &["cannot be streamed to mps"]);
 }
+
+#[test]
+fn thousands_of_tiny_tensors_stream_in_any_order() {
+    let construct =
+        |vs: &nn::Path| (0..1500).map(|at| vs.randn_standard(&at.to_string(), &[1 + at * 7 % 900])).collect::<Vec<_>>();
+    let sums = |order: &dyn Fn(usize) -> usize, all: &[Tensor]| {
+        (0..1500).map(|at| all[order(at)].sum(None)).collect::<Vec<_>>()
+    };
+    let run = |all: &Vec<Tensor>| {
+        Tensor::stack(
+            &[sums(&|at| at, all), sums(&|at| at * 7 % 1500, all)].into_iter().flatten().collect::<Vec<_>>(),
+            0,
+        )
+    };
+    on_each_device(|device| Fixture::new(device, construct).assert_same_under(200_000, run));
+}
