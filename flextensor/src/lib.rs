@@ -47,6 +47,7 @@ mod planner;
 mod profile;
 pub mod report;
 mod sources;
+mod sync;
 mod torch;
 
 pub use api::annotate::{Block, Offloadable, Opaque, Visitor, block};

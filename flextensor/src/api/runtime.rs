@@ -7,7 +7,7 @@ use crate::engine::{Engine, Limit, Settings, Sharing};
 use crate::error::{Error, Result};
 use crate::report::{Curve, Forecast, Report, Timeline};
 use crate::sources::{Cache, Caching, DataFile, Spill, Throttle};
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Weak};
@@ -40,6 +40,7 @@ impl Runtime {
     ///
     /// If an option is invalid, in code, the environment or the file, or the device is not there.
     pub fn new(config: Config) -> Result<Self> {
+        crate::torch::check_version()?;
         let config = config.resolved()?;
         let options = &config.options;
         config.selection()?;

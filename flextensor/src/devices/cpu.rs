@@ -7,8 +7,8 @@ use crate::planner::{Link, Size, Unpacking};
 use crate::sources::{
     Batch, Cargo, Extent, Gatherer, Home, HostBytes, Job, Memory, PAGE, Pool, STRETCH, Span, Spill, Supply,
 };
+use crate::sync::Mutex;
 use crate::torch::{self, Rows};
-use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 

@@ -6,8 +6,8 @@ use super::recorder::Times;
 use super::{Engine, State};
 use crate::devices::Stamp;
 use crate::error::Result;
+use crate::sync::MutexGuard;
 use crate::torch::{Keeper, Rows, Use};
-use parking_lot::MutexGuard;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 

@@ -3,7 +3,7 @@
 use super::weight::Weights;
 use crate::codec::Layout;
 use crate::sources::{self, Batch, Cache, Cargo, Job, Pool};
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use std::sync::Arc;
 
 /// A weight, the raw form that was surveyed, and its packed form if packing pays.

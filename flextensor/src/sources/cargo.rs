@@ -6,7 +6,7 @@ use super::memory::Span;
 use super::pool::Job;
 use crate::codec::{self, Isa, Layout, PIECE, Shape, Sink, Survey};
 use crate::error::Result;
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use std::sync::Arc;
 
 /// Bytes that one job moves.

@@ -2,7 +2,7 @@
 
 use super::memory::PAGE;
 use crate::error::{Error, Result};
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use rustix::fs::{Advice, OFlags};
 use std::fs::File;
 use std::io::{self, ErrorKind};

@@ -1,12 +1,11 @@
 //! Threads that run reads in the order in which they are needed.
 
 use crate::error::{Error, Result};
-use parking_lot::{Condvar, Mutex};
+use crate::sync::{Condvar, Mutex};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
 use std::time::Instant;
 
 pub type Job = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -142,7 +141,7 @@ pub struct Pool {
     name: &'static str,
     size: usize,
     queue: Arc<Queue>,
-    threads: Mutex<Vec<JoinHandle<()>>>,
+    threads: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
     meter: Arc<Mutex<Meter>>,
 }
 
@@ -199,7 +198,7 @@ impl Pool {
         for _ in threads.len()..self.size {
             let queue = self.queue.clone();
             // A pool without threads still works, since those who wait run the jobs.
-            threads.extend(std::thread::Builder::new().name(self.name.into()).spawn(move || queue.serve()));
+            threads.extend(crate::sync::spawn(self.name, move || queue.serve()));
         }
     }
 }
@@ -221,8 +220,6 @@ impl Drop for Pool {
         let left = std::mem::replace(&mut *self.queue.batches.lock(), (VecDeque::new(), true)).0;
         self.queue.filled.notify_all();
         left.iter().for_each(|batch| batch.abandon());
-        for thread in self.threads.get_mut().drain(..) {
-            let _ = thread.join();
-        }
+        self.threads.get_mut().drain(..).for_each(|join| join());
     }
 }

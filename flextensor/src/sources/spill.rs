@@ -4,7 +4,7 @@ use super::file::{Caching, DataFile, Throttle};
 use super::home::Extent;
 use super::memory::{Memory, PAGE};
 use crate::error::{Error, Result};
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use rustc_hash::FxHashMap;
 use std::path::PathBuf;
 use std::sync::Arc;

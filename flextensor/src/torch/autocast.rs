@@ -6,7 +6,7 @@
 use super::ffi;
 use super::storage::{Facts, Keeper, Rows, Storage, Tag, Use};
 use crate::error::{Error, Result};
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use std::cell::Cell;
 use std::sync::Arc;
 use tch::{Kind, Tensor};

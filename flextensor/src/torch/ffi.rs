@@ -57,6 +57,8 @@ pub type RangeCallback = extern "C" fn(*const c_void, usize, usize);
 pub type TensorCallback = extern "C" fn(*mut c_void, usize, *mut C_tensor, *mut StorageImpl, *mut c_void);
 
 unsafe extern "C" {
+    /// libtorch's versions, with the major and minor numbers in the highest bytes.
+    pub fn ft_versions(built: *mut u64, loaded: *mut u64);
     pub fn ft_describe(tensor: *const C_tensor, out: *mut Description);
     pub fn ft_tag_of(tensor: *const C_tensor) -> *mut c_void;
     /// The tensor that autograd keeps as the base of a view, or null.

@@ -7,6 +7,8 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/headeronly/version.h>
 #include <torch/library.h>
 
 namespace {
@@ -156,6 +158,11 @@ TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
 }
 
 extern "C" {
+
+void ft_versions(uint64_t* built, uint64_t* loaded) noexcept {
+    *built = TORCH_ABI_VERSION;
+    *loaded = aoti_torch_abi_version();
+}
 
 void ft_describe(const at::Tensor* tensor, Description* out) noexcept {
     *out = {};

@@ -11,6 +11,8 @@ mod hook;
 mod parallel;
 mod rule;
 mod storage;
+mod version;
 
 pub use parallel::parallel;
 pub use storage::{Facts, Keeper, Rows, Storage, Tag, Use, base_of};
+pub use version::check_version;

@@ -2,9 +2,9 @@
 
 use crate::error::{Error, Result};
 use crate::sources::{HostBytes, Memory, Span};
+use crate::sync::Mutex;
 use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags, CUresult};
 use cudarc::driver::{DriverError, result};
-use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 

@@ -4,7 +4,7 @@ use super::driver::{CopyStream, Event, Pinned};
 use crate::devices::{Fetch, Stamp, Transfer};
 use crate::error::Result;
 use crate::sources::{Batch, Cargo, Home, HostBytes, Job, Pool, STRETCH, Span, Supply};
-use parking_lot::{Condvar, Mutex};
+use crate::sync::{Condvar, Mutex};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};

@@ -1,4 +1,5 @@
-//! The engine and the real CUDA code, against the stand-in driver. libtorch takes no part.
+//! The engine with pretend operators: with the real CUDA code on the stand-in driver, and on scheduled threads.
 
 mod ordering;
 mod rig;
+mod threads;

@@ -7,9 +7,9 @@ use crate::engine::hold::Operand;
 use crate::engine::{Contents, Engine, Label, Limit, Settings};
 use crate::error::Result;
 use crate::sources::{Caching, DataFile, Extent, Home, Memory, Span, Spill};
+use crate::sync::Mutex;
 use crate::torch::accelerator::AllocatorBytes;
 use cudarc::driver::{result, sys};
-use parking_lot::Mutex;
 use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
@@ -115,9 +115,9 @@ pub fn new_gpu(host_budget: u64) -> (Cuda, Streams) {
 }
 
 pub struct Pretend<'a> {
-    id: usize,
-    writes: bool,
-    address: &'a AtomicUsize,
+    pub id: usize,
+    pub writes: bool,
+    pub address: &'a AtomicUsize,
 }
 
 impl Operand for Pretend<'_> {
@@ -147,7 +147,7 @@ pub fn trained(seed: usize, len: usize) -> Vec<u8> {
         let noise = xxhash_rust::xxh3::xxh3_64_with_seed(&index.to_le_bytes(), seed as u64);
         (noise as u16 & 0x807f | (123 - (noise >> 16).trailing_zeros().min(20) as u16) << 7).to_le_bytes()
     };
-    let period: Vec<_> = (0..4099).flat_map(element).collect();
+    let period: Vec<_> = (0..len.min(4099)).flat_map(element).collect();
     period.repeat(len.div_ceil(period.len()))[..len].to_vec()
 }
 

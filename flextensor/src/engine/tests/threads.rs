@@ -1,0 +1,75 @@
+//! Operators, readers and changes of budget on several threads, under schedules that shuttle chooses.
+
+use super::rig::{Pretend, trained};
+use crate::devices::{Cpu, poison_evicted_memory};
+use crate::engine::{Contents, Engine, Label, Limit, Settings};
+use crate::sources::{Home, Memory, Span, Spill};
+use crate::sync::explore;
+use shuttle::rand::{Rng, thread_rng};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+const LEN: usize = 256;
+const THREADS: usize = 3;
+/// Each thread writes one weight of its own. The others are read by all.
+const WEIGHTS: usize = THREADS + 4;
+
+fn weight(id: usize) -> (Label, Contents) {
+    let mut memory = Memory::new(LEN).unwrap();
+    memory.as_mut().copy_from_slice(&trained(id, LEN));
+    (Label { len: LEN, element_bytes: 2, ..Label::default() }, Contents::Stored(Home::Memory(Arc::new(memory))))
+}
+
+fn work(engine: &Engine, addresses: &[AtomicUsize], own: usize) {
+    let (mut mine, pick) = (trained(own, LEN), |range| thread_rng().gen_range(range));
+    for _ in 0..6 {
+        let shared = pick(THREADS..WEIGHTS);
+        match pick(0..8) {
+            0 => engine.set_budget(Limit::Bytes(pick(2 * LEN..9 * LEN) as u64)).unwrap(),
+            1 => {
+                engine.enter_block("hint", &[shared, own], &[]).into_iter().for_each(|entry| engine.leave_block(entry))
+            }
+            2 => engine.forget(engine.admit(vec![weight(0)]).unwrap()[0]),
+            action => {
+                let operands = [(shared, false), (own, action == 3)].map(|(id, writes)| Pretend {
+                    id,
+                    writes,
+                    address: &addresses[id],
+                });
+                let operands = &operands[..if action < 6 { 2 } else { 1 }];
+                engine.acquire(operands, None).unwrap();
+                shuttle::thread::yield_now();
+                let span = |id: usize| Span { address: addresses[id].load(SeqCst), len: LEN };
+                // SAFETY: both are held, and only this thread uses its own.
+                unsafe {
+                    assert!(
+                        span(shared).as_ref() == trained(shared, LEN) && (action >= 6 || span(own).as_ref() == mine)
+                    );
+                    if action == 3 {
+                        mine.rotate_left(1);
+                        span(own).as_mut().copy_from_slice(&mine);
+                    }
+                }
+                engine.release(operands);
+            }
+        }
+    }
+}
+
+#[test]
+fn no_schedule_gives_wrong_bytes_a_breach_of_the_budget_or_a_deadlock() {
+    poison_evicted_memory();
+    explore(150, || {
+        let settings = Settings { budget: Limit::Bytes(3 * LEN as u64), profiling_iters: 2, ..Settings::default() };
+        let engine = Engine::new(Arc::new(Cpu::new(Spill::new(None, None))), settings).unwrap();
+        engine.register((0..WEIGHTS).map(weight).collect(), None).unwrap();
+        let addresses = Arc::new([const { AtomicUsize::new(0) }; WEIGHTS]);
+        let spawn = |own| {
+            let (engine, addresses) = (engine.clone(), addresses.clone());
+            shuttle::thread::spawn(move || work(&engine, &*addresses, own))
+        };
+        (0..THREADS).map(spawn).collect::<Vec<_>>().into_iter().for_each(|thread| thread.join().unwrap());
+        let memory = engine.report(String::new()).memory;
+        assert!(memory.peak_held_bytes <= memory.budget_bytes);
+    });
+}
