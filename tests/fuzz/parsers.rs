@@ -1,6 +1,6 @@
 //! Feeds one of the parsers, which `PARSER` names, with any bytes. None may panic, hang or read out of bounds.
 #![no_main]
-#![allow(dead_code, unused_imports)]
+#![allow(dead_code, unused_imports, unfulfilled_lint_expectations)]
 
 #[path = "../../flextensor/src/atomic.rs"]
 mod atomic;

@@ -205,3 +205,10 @@ pub fn median_seconds(runs: usize, mut work: impl FnMut()) -> f64 {
     let mut seconds: Vec<_> = (0..runs).map(time).collect();
     *seconds.select_nth_unstable_by(runs / 2, f64::total_cmp).1
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/annotating.md")]
+#[doc = include_str!("../../docs/patterns.md")]
+#[doc = include_str!("../../docs/working-memory.md")]
+struct Manual;

@@ -10,6 +10,8 @@ use tch::Kind;
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
 
+const MOST_TENSORS: usize = 1_000_000;
+
 const KINDS: [(Dtype, Kind); 15] = [
     (Dtype::BOOL, Kind::Bool),
     (Dtype::U8, Kind::Uint8),
@@ -54,6 +56,10 @@ pub fn read(file: &Arc<DataFile>) -> Result<(Metadata, u64)> {
     let mut header = vec![0; header_len as usize];
     whole.read(8, &mut header)?;
     let invalid = |error| Error::file(path, format!("has an invalid safetensors header: {error}"));
+    const KEY: &[u8] = b"\"data_offsets\"";
+    if header.len() > MOST_TENSORS * KEY.len() && header.windows(KEY.len()).filter(|word| *word == KEY).count() > MOST_TENSORS {
+        return Err(Error::file(path, "has more than the limit of a million tensors"));
+    }
     let metadata: Metadata = serde_json::from_slice(&header).map_err(invalid)?;
     match data_start.saturating_add(metadata.data_len() as u64) {
         expected if len < expected => Err(cut_short(expected)),

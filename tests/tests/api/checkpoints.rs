@@ -245,3 +245,13 @@ fn thousands_of_tiny_tensors_stream_in_any_order() {
     };
     on_each_device(|device| Fixture::new(device, construct).assert_same_under(200_000, run));
 }
+
+#[test]
+fn headers_past_the_limits_are_refused() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let crowded = format!("{{{}", r#""data_offsets""#.repeat(1_000_001));
+    for (len, header, problem) in [(100_000_001, "{", "limit of 100 MB"), (crowded.len() as u64, &crowded, "a million tensors")] {
+        fs::write(&file, [&len.to_le_bytes(), header.as_bytes()].concat()).unwrap();
+        assert_fails(load_stack(file.path()), &[problem]);
+    }
+}
