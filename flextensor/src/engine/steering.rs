@@ -43,7 +43,9 @@ pub struct Steering {
     /// Better plans found for the current workload. Each makes the next less credible, so noise cannot flip the plan.
     changes: u32,
     pub review_is_due: bool,
-    reviews: u32,
+    /// The order of the current workload, and how many reviews it may have whatever they cost.
+    order: u64,
+    free_reviews: u32,
     planning_time: Duration,
     made: Instant,
 }
@@ -66,7 +68,8 @@ impl Steering {
             next_review: 1,
             changes: 0,
             review_is_due: false,
-            reviews: 0,
+            order: 0,
+            free_reviews: 3,
             planning_time: Duration::ZERO,
             made: Instant::now(),
         }
@@ -101,12 +104,16 @@ impl Steering {
         }
         while let Some(timed) = recorder.take_resolved() {
             self.knowledge.declared.clear();
+            let order = timed.order;
             if self.knowledge.profile.add(timed) {
+                // Times may seem new through noise, again and again. A new order is always worth a review.
+                self.free_reviews =
+                    self.free_reviews.max(u32::from(std::mem::replace(&mut self.order, order) != order));
                 (self.age, self.next_review, self.changes) = (1, 1, 0);
             }
         }
         let has_forms = self.packer.as_mut().is_some_and(|packer| packer.collect(&mut store.weights));
-        let has_time = self.reviews < 3 || self.planning_time < self.made.elapsed().mul_f64(PLANNING_SHARE);
+        let has_time = self.free_reviews > 0 || self.planning_time < self.made.elapsed().mul_f64(PLANNING_SHARE);
         if has_forms || store.streams_trained || (self.age >= self.next_review && has_time && !self.is_paused) {
             self.next_review = self.age + (self.age / 2).max(1);
             self.review_is_due = true;
@@ -208,7 +215,7 @@ impl Steering {
             "reviewed the plan"
         );
         self.consider_packing(store, &workload, plan.seconds.min(now), periods);
-        self.reviews += 1;
+        self.free_reviews = self.free_reviews.saturating_sub(1);
         self.planning_time += began.elapsed();
         if is_better {
             self.changes += 1;

@@ -57,7 +57,9 @@ pub fn read(file: &Arc<DataFile>) -> Result<(Metadata, u64)> {
     whole.read(8, &mut header)?;
     let invalid = |error| Error::file(path, format!("has an invalid safetensors header: {error}"));
     const KEY: &[u8] = b"\"data_offsets\"";
-    if header.len() > MOST_TENSORS * KEY.len() && header.windows(KEY.len()).filter(|word| *word == KEY).count() > MOST_TENSORS {
+    if header.len() > MOST_TENSORS * KEY.len()
+        && header.windows(KEY.len()).filter(|word| *word == KEY).count() > MOST_TENSORS
+    {
         return Err(Error::file(path, "has more than the limit of a million tensors"));
     }
     let metadata: Metadata = serde_json::from_slice(&header).map_err(invalid)?;

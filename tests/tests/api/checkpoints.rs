@@ -250,7 +250,9 @@ fn thousands_of_tiny_tensors_stream_in_any_order() {
 fn headers_past_the_limits_are_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let crowded = format!("{{{}", r#""data_offsets""#.repeat(1_000_001));
-    for (len, header, problem) in [(100_000_001, "{", "limit of 100 MB"), (crowded.len() as u64, &crowded, "a million tensors")] {
+    for (len, header, problem) in
+        [(100_000_001, "{", "limit of 100 MB"), (crowded.len() as u64, &crowded, "a million tensors")]
+    {
         fs::write(&file, [&len.to_le_bytes(), header.as_bytes()].concat()).unwrap();
         assert_fails(load_stack(file.path()), &[problem]);
     }
