@@ -103,14 +103,9 @@ fn read_in_place(extent: &Extent, cargo: &Cargo, into: Span) -> Option<(Vec<Job>
     }
     let job = |at: usize| -> Job {
         let (extent, part) = (extent.clone(), pages.part(at, STRETCH.min(pages.len - at)));
+        let offset = extent.offset - skew as u64 + at as u64;
         // SAFETY: the jobs' parts are disjoint, and `fetch`'s caller leaves the memory to them.
-        Box::new(move || {
-            extent.file.read(
-                extent.offset - skew as u64 + at as u64,
-                unsafe { part.as_mut() },
-                part.len.min(needed - at),
-            )
-        })
+        Box::new(move || extent.file.read(offset, unsafe { part.as_mut() }, part.len.min(needed - at)))
     };
     Some(((0..pages.len).step_by(STRETCH).map(job).collect(), start + skew))
 }

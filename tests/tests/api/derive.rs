@@ -75,6 +75,7 @@ struct Containers {
     optional: (Option<Tensor>, Option<Tensor>),
     hashed: HashMap<String, Tensor>,
     sorted: BTreeMap<u32, Vec<Tensor>>,
+    #[expect(clippy::type_complexity)]
     pointers: (Box<Tensor>, Rc<RefCell<Tensor>>, Arc<Mutex<Tensor>>, RwLock<Tensor>),
     head: Box<dyn Head>,
     plain: (f64, String, &'static str, Kind, Device, nn::LinearConfig, nn::ConvConfig, Vec<i64>),

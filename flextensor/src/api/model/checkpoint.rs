@@ -6,6 +6,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use tch::Kind;
 
+type Rename = Box<dyn Fn(&str) -> String>;
+
 /// Where [`Runtime::load`](crate::Runtime::load) finds the weights. Any path converts into one.
 ///
 /// The path may be a safetensors file, a sharded index, a folder that holds either, or a model's folder in the Hugging
@@ -18,7 +20,7 @@ use tch::Kind;
 pub struct Checkpoint {
     pub(super) path: PathBuf,
     pub(super) kind: Option<Kind>,
-    renames: Vec<Box<dyn Fn(&str) -> String>>,
+    renames: Vec<Rename>,
 }
 
 impl Checkpoint {

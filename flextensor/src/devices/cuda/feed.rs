@@ -28,7 +28,7 @@ struct Shared {
     notes: Mutex<Vec<String>>,
     staging: Mutex<Staging>,
     returned: Condvar,
-    timed: Mutex<VecDeque<(usize, Arc<Event>, Arc<Event>)>>,
+    timed: Mutex<VecDeque<(usize, [Arc<Event>; 2])>>,
 }
 
 struct Staging {
@@ -137,8 +137,8 @@ impl Feed {
         }
         let job = |part| -> Job {
             let (shared, supply) = (shared.clone(), supply.clone());
-            // SAFETY: the parts of `into` are disjoint, and the caller leaves them to us.
             Box::new(move || {
+                // SAFETY: the parts of `into` are disjoint, and the caller leaves them to us.
                 supply.produce(len, part, &mut |at, len, fill| unsafe { shared.stage(into.part(at, len), fill) })
             })
         };
@@ -203,7 +203,7 @@ impl Feed {
     pub fn take_link_time(&self) -> (u64, f64) {
         let (mut bytes, mut seconds) = self.pool.take_meter();
         let mut timed = self.shared.timed.lock();
-        while let Some((len, began, ended)) = timed.front()
+        while let Some((len, [began, ended])) = timed.front()
             && let Some(taken) = ended.seconds_since(began)
         {
             (bytes, seconds) = (bytes + *len as u64, seconds + taken);
@@ -238,7 +238,7 @@ impl Shared {
         // SAFETY: by the contract.
         unsafe { self.stream.copy(from, to)? };
         let ended = Arc::new(self.stream.record(began.is_some())?);
-        timed.extend(began.clone().map(|began| (from.len, began, ended.clone())));
+        timed.extend(began.clone().map(|began| (from.len, [began, ended.clone()])));
         Ok(Copied { began, ended })
     }
 

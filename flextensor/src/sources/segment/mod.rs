@@ -108,8 +108,8 @@ impl Segment {
         }
         let mut options = MmapOptions::new();
         let options = options.len(len).no_reserve_swap();
-        // SAFETY: our lock keeps every other process of ours from changing the weights, and other users cannot.
         let mapping = if request.is_writable {
+            // SAFETY: our lock keeps every other process of ours from changing the weights, and other users cannot.
             unsafe { options.map_copy(&lock.file) }.map(Into::into)
         } else {
             options.map_raw_read_only(&lock.file)
