@@ -264,3 +264,11 @@ impl Store {
         }
     }
 }
+
+impl Drop for Store {
+    /// No transfer may outlive its memory, even if a weight was never forgotten.
+    fn drop(&mut self) {
+        let spots = self.weights.iter().filter_map(|(_, weight)| weight.spot.as_ref());
+        spots.filter_map(|spot| spot.transfer.as_ref()).for_each(|transfer| transfer.abandon());
+    }
+}
