@@ -33,7 +33,8 @@ impl Runtime {
         self.admit(&Inventory::of_tensors(tensors), false)
     }
 
-    /// Makes managed tensors ordinary ones on the runtime's device, outside the budget.
+    /// Makes managed tensors ordinary ones on the runtime's device, outside the budget. As with `manage` and tch's
+    /// `set_data`, no other thread may use them meanwhile.
     ///
     /// # Errors
     ///

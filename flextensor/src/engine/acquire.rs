@@ -143,7 +143,7 @@ impl Engine {
         let first = ids().find(|&id| !state.store.weights[id].label.is_loose).or_else(|| ids().next());
         // A model of one operator repeats all the time, and has no order to learn.
         if std::mem::replace(&mut state.last_used, first) == first
-            || first.is_some_and(|id| state.store.weights[id].repeats > 0)
+            || first.is_some_and(|id| state.store.weights[id].is_repeated)
         {
             return false;
         }

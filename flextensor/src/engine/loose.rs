@@ -12,6 +12,9 @@ impl Engine {
     /// Takes over tensors, as `register` does. Those that are labelled `by_rows` leave the device, and may be of any size.
     pub fn admit(&self, tensors: Vec<(Label, Contents)>) -> Result<Vec<usize>> {
         let state = &mut *self.idle();
+        if std::mem::take(&mut state.has_lost_weights) {
+            state.steering.knowledge.forget_missing(&state.store);
+        }
         let ids: Vec<_> = tensors.into_iter().map(|(label, contents)| state.insert_loose(label, contents)).collect();
         if let Err(error) = state.place(&ids) {
             ids.into_iter().for_each(|id| state.remove(id));
@@ -111,13 +114,13 @@ impl State {
         if self.store.weights.count() == 0 {
             self.steering.plan = Default::default();
         }
-        let Some(weight) = weight.filter(|weight| weight.label.is_loose) else { return };
+        let Some(weight) = weight else { return };
         self.newcomers.remove(&weight.model);
         if weight.is_young() {
             self.steering.knowledge.groups.retain(|group| !group.contains(&id));
         } else {
             self.recorder.restart();
-            self.steering.knowledge.forget_missing(&self.store);
+            self.has_lost_weights = true;
         }
     }
 }

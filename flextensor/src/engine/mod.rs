@@ -81,6 +81,9 @@ struct State {
     steering: Steering,
     models: Vec<models::Model>,
     next_model: usize,
+    segments_opened: usize,
+    /// What is known may still mention ids that are free.
+    has_lost_weights: bool,
     /// Loose tensors that were given room when they came, the oldest first.
     newcomers: BTreeMap<usize, usize>,
     /// Operators that hold weights.
@@ -104,6 +107,8 @@ impl Engine {
             steering: Steering::new(allowance, settings.max_slowdown, packer, settings.profiling_iters),
             models: Vec::new(),
             next_model: 0,
+            segments_opened: 0,
+            has_lost_weights: false,
             newcomers: BTreeMap::new(),
             holders: 0,
             last_used: None,
@@ -163,7 +168,7 @@ impl Engine {
 
     /// Where a weight can be read without room on the device. `None` if the device has its only copy.
     pub fn home(&self, id: usize) -> Option<Home> {
-        self.state.lock().store.weights[id].raw.as_ref().map(|raw| raw.raw_home())
+        self.idle().store.weights[id].raw.as_ref().map(|raw| raw.raw_home())
     }
 
     /// The engine that keeps a tensor, and the tensor's id there.

@@ -1,12 +1,12 @@
 //! Keeps the weights of an operation in the ring while it is repeated on chunk after chunk.
 
 use super::Engine;
-use crate::torch::{Storage, Use};
+use crate::torch::Use;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-/// The storage keeps the id from being used again.
-type Kept = (Arc<Engine>, usize, Storage);
+/// A weight may be released or dropped meanwhile, so the id is good only while it is marked.
+type Kept = (Arc<Engine>, usize);
 
 thread_local!(static KEPT: RefCell<Option<Vec<Kept>>> = const { RefCell::new(None) });
 
@@ -24,7 +24,7 @@ impl Repeat {
     pub fn settle(&self) {
         KEPT.with_borrow(|kept| {
             for kept in kept.iter().flat_map(|kept| kept.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0))) {
-                kept[0].0.fit_together(kept.iter().map(|(_, id, _)| *id).collect());
+                kept[0].0.fit_together(kept.iter().map(|(_, id)| *id).collect());
             }
         });
     }
@@ -32,9 +32,9 @@ impl Repeat {
 
 impl Drop for Repeat {
     fn drop(&mut self) {
-        for (engine, id, _storage) in self.is_outermost.then(|| KEPT.take()).flatten().into_iter().flatten() {
+        for (engine, id) in self.is_outermost.then(|| KEPT.take()).flatten().into_iter().flatten() {
             let state = &mut *engine.state.lock();
-            state.store.weights[id].repeats -= 1;
+            state.store.weights.get_mut(id).into_iter().for_each(|weight| weight.is_repeated = false);
             state.window.is_blocked = false;
         }
     }
@@ -46,21 +46,22 @@ impl Engine {
         let _ = KEPT.try_with(|kept| {
             let Some(kept) = &mut *kept.borrow_mut() else { return };
             let state = &mut *self.state.lock();
-            for Use { id, storage, .. } in uses {
+            for Use { id, .. } in uses {
                 let weight = &mut state.store.weights[*id];
-                if !weight.label.is_loose && !weight.label.by_rows && weight.repeats == 0 {
-                    weight.repeats += 1;
-                    kept.push((self.share(), *id, storage.clone()));
+                if !weight.label.is_loose && !weight.label.by_rows && !weight.is_repeated {
+                    weight.is_repeated = true;
+                    kept.push((self.share(), *id));
                 }
             }
         });
     }
 
     fn fit_together(&self, mut group: Vec<usize>) {
-        if group.iter().all(|&id| self.state.lock().store.weights[id].spot.is_some()) {
+        let state = &mut *self.idle();
+        group.retain(|&id| state.store.weights.get(id).is_some_and(|weight| weight.is_repeated));
+        if group.iter().all(|&id| state.store.weights[id].spot.is_some()) {
             return;
         }
-        let state = &mut *self.idle();
         // The largest counts twice, for the gap that it may leave at the ring's end.
         group.extend(group.iter().copied().max_by_key(|&id| state.store.weights[id].label.len));
         let is_tried = |group: &Vec<usize>| state.steering.knowledge.groups.contains(group);

@@ -34,7 +34,7 @@ impl Engine {
         stored.iter().for_each(|(key, ..)| hasher.update(format!("{key:?}").as_bytes()));
         let identity = hasher.digest128();
         let name = match &sharing.namespace {
-            Some(name) => format!("{name}-{}", state.models.len()),
+            Some(name) => format!("{name}-{}", state.segments_opened),
             None => format!("{identity:032x}-{:?}", host_room.is_none().then_some(state.steering.allowance.limit)),
         };
 
@@ -59,6 +59,7 @@ impl Engine {
             choose,
         )?);
 
+        state.segments_opened += 1;
         let whole = self.device.prepare_segment(segment.clone());
         for ((_, id, _), offset) in stored.iter().zip(&segment.offsets) {
             let (weight, Some(offset)) = (&mut state.store.weights[*id], *offset) else { continue };

@@ -142,7 +142,7 @@ impl Store {
 
     fn make_room(&mut self, len: usize, urgent: bool) -> Result<Option<(usize, Span)>> {
         let weights = &self.weights;
-        let idle = self.ring.find(len, |id| weights[id].holds + weights[id].wanted + weights[id].repeats == 0);
+        let idle = self.ring.find(len, |id| weights[id].holds + weights[id].wanted == 0 && !weights[id].is_repeated);
         let found = idle.or_else(|| urgent.then(|| self.ring.find(len, |id| weights[id].holds == 0))?);
         let Some((offset, in_the_way)) = found else { return Ok(None) };
         in_the_way.into_iter().try_for_each(|id| self.evict(id))?;

@@ -70,8 +70,8 @@ pub struct Weight {
     pub is_bound: bool,
     /// How often it stands in the prefetch window.
     pub wanted: u32,
-    /// Chunked operations that will use it again.
-    pub repeats: u32,
+    /// A chunked operation will use it again.
+    pub is_repeated: bool,
     /// Users' requests to keep it resident.
     pub keepers: u32,
     pub uses: u32,
@@ -99,7 +99,7 @@ impl Weight {
             holds: 0,
             is_bound: false,
             wanted: 0,
-            repeats: 0,
+            is_repeated: false,
             keepers: 0,
             uses: 0,
             is_written: false,

@@ -3,7 +3,7 @@
 use super::memory::PAGE;
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
-use rustix::fs::{Advice, OFlags};
+use rustix::fs::{Advice, FallocateFlags, OFlags};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::num::NonZero;
@@ -135,6 +135,11 @@ impl DataFile {
             self.drop_cached(offset, pages.len());
         }
         Ok(())
+    }
+
+    /// Gives the disk a range back, where the file system can.
+    pub fn free(&self, offset: u64, len: u64) {
+        let _ = rustix::fs::fallocate(&self.file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len);
     }
 
     fn drop_cached(&self, offset: u64, len: usize) {

@@ -23,11 +23,12 @@ pub struct Spill {
 #[derive(Default)]
 struct Space {
     end: u64,
-    /// Offsets by length. A weight that is written again needs a range of its own length.
+    /// Offsets by length, which is a power of two. Only what is written in a range takes room on the disk.
     free: FxHashMap<u64, Vec<u64>>,
 }
 
 struct Lease {
+    file: Arc<DataFile>,
     space: Arc<Mutex<Space>>,
     offset: u64,
     len: u64,
@@ -35,6 +36,7 @@ struct Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        self.file.free(self.offset, self.len);
         self.space.lock().free.entry(self.len).or_default().push(self.offset);
     }
 }
@@ -74,7 +76,7 @@ impl Spill {
             Some(open) => open,
             None => open.insert((self.create()?, Memory::pages(CHUNK)?)),
         };
-        let lease = self.reserve(len.next_multiple_of(PAGE) as u64);
+        let lease = self.reserve(file, len.next_multiple_of(PAGE).next_power_of_two() as u64);
         for start in (0..len).step_by(CHUNK) {
             let piece = CHUNK.min(len - start);
             fill(start, &mut buffer.as_mut()[..piece])?;
@@ -83,12 +85,12 @@ impl Spill {
         Ok(Extent { file: file.clone(), offset: lease.offset, conversion: None, lease: Some(Arc::new(lease)) })
     }
 
-    fn reserve(&self, len: u64) -> Lease {
+    fn reserve(&self, file: &Arc<DataFile>, len: u64) -> Lease {
         let mut space = self.space.lock();
         let offset = space.free.get_mut(&len).and_then(Vec::pop).unwrap_or_else(|| {
             space.end += len;
             space.end - len
         });
-        Lease { space: self.space.clone(), offset, len }
+        Lease { file: file.clone(), space: self.space.clone(), offset, len }
     }
 }

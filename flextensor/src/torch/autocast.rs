@@ -35,9 +35,9 @@ impl Drop for Scope {
     }
 }
 
-/// Runs an operator's autocast kernel. It must not panic.
-pub fn casting<T>(run: impl FnOnce() -> T) -> T {
-    let before = IS_CASTING.replace(true);
+/// Runs an operator's autocast kernel or, with `false`, something of our own inside one. It must not panic.
+pub fn casting<T>(is_casting: bool, run: impl FnOnce() -> T) -> T {
+    let before = IS_CASTING.replace(is_casting);
     let result = run();
     IS_CASTING.set(before);
     result
@@ -85,7 +85,8 @@ impl Keeper for Recast {
                         .into(),
                 ));
             }
-            let memory = state.memory.take().map_or_else(|| state.weight.f_to_kind(state.kind), Ok)?;
+            let memory =
+                state.memory.take().map_or_else(|| casting(false, || state.weight.f_to_kind(state.kind)), Ok)?;
             // SAFETY: the memory is kept until the last hold ends, and the lock orders the calls.
             unsafe { uses[0].storage.point_at(Some(state.memory.insert(memory).data_ptr() as usize)) };
         }

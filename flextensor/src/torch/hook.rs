@@ -92,7 +92,7 @@ fn answer(call: &mut Call, schema: usize) -> Result<()> {
 fn run_holding(call: &mut Call, groups: &[Group], rows: Option<Rows>) -> Result<bool> {
     let Some((group, others)) = groups.split_first() else {
         // Autocast's casts come to the hook in their turn.
-        return Ok(if call.casts() { autocast::casting(|| call.run(true)) } else { call.run(false) });
+        return Ok(if call.casts() { autocast::casting(true, || call.run(true)) } else { call.run(false) });
     };
     group.keeper().acquire(&group.uses, rows)?;
     let result = run_holding(call, others, None);

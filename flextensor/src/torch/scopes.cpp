@@ -24,6 +24,8 @@ struct Log final : ProfilerStateBase {
     ActiveProfilerType profilerType() override { return ActiveProfilerType::NONE; }
 
     void reportMemoryUsage(void* address, int64_t bytes, size_t allocated, size_t reserved, c10::Device device) override {
+        // CUDA's allocator reports without asking.
+        if (!memoryProfilingEnabled()) return;
         std::lock_guard lock(state_mutex_);
         allocations.push_back({address, bytes, device.is_cpu() ? -1 : device.index()});
         if (auto* log = dynamic_cast<Log*>(outer)) log->reportMemoryUsage(address, bytes, allocated, reserved, device);

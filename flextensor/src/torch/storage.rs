@@ -149,13 +149,6 @@ impl Storage {
     }
 }
 
-impl Clone for Storage {
-    fn clone(&self) -> Self {
-        // SAFETY: this value keeps the storage alive.
-        unsafe { Self::retain(self.0.as_ptr()) }
-    }
-}
-
 impl Drop for Storage {
     fn drop(&mut self) {
         // SAFETY: this value owns one reference.

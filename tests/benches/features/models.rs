@@ -182,5 +182,5 @@ pub fn run_huge() {
         [1, 5].map(|runs| median_seconds(runs, || flextensor_tests::assert_same(&model.forward(1), &expected)));
     race::header();
     Race { name: "Larger than RAM", checkpoint: &path, runtime: model.runtime(), uses: 1.0, peer: Some("chain:1") }
-        .print(first, later, 0.0);
+        .print(first, later, 0.0, race::read_rate(&path));
 }

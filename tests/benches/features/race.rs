@@ -28,7 +28,7 @@ pub fn read_rate(path: &Path) -> f64 {
     let len = file.metadata().unwrap().len().min(8 << 30);
     let mut buffers = [(); 4].map(|()| memmap2::MmapMut::map_anon(PIECE).unwrap());
     buffers.iter().for_each(|buffer| drop(buffer.advise(memmap2::Advice::HugePage)));
-    let seconds = median_seconds(5, || {
+    let seconds = median_seconds(3, || {
         std::thread::scope(|scope| {
             for (first, buffer) in buffers.iter_mut().enumerate() {
                 let (file, offsets) = (&file, ((first * PIECE) as u64..len).step_by(4 * PIECE));
@@ -69,25 +69,33 @@ impl Race<'_> {
             let began = Instant::now();
             (work(pass), began.elapsed().as_secs_f64())
         };
-        let pass = |pass| {
+        let mut pass = |pass| {
             let [(expected, compute), (found, ours)] = [timed(&mut resident, pass), timed(&mut offloaded, pass)];
             assert_same(&found, &expected);
             [compute, ours]
         };
-        let mut times: Vec<_> = (0..WARM_UP + ROUNDS).map(pass).collect();
-        let first = times[0][1];
-        // Between the passes above, prefetching ran ahead for free. These follow each other.
-        let mut next = times.len()..;
-        let ours = median_seconds(ROUNDS, || drop(offloaded(next.next().unwrap())));
-        let compute = times[WARM_UP..].select_nth_unstable_by(ROUNDS / 2, |a, b| a[0].total_cmp(&b[0])).1[0];
-        self.print(first, ours, compute);
+        let first = (0..WARM_UP).map(&mut pass).collect::<Vec<_>>()[0][1];
+        // The disk's speed drifts, so each round measures it. Prefetching runs ahead for free while the others are
+        // timed, so the pass that counts follows another.
+        let mut rounds: Vec<_> = (WARM_UP..)
+            .step_by(2)
+            .take(ROUNDS)
+            .map(|number| {
+                let (rate, compute) = (read_rate(self.checkpoint), timed(&mut resident, number).1);
+                drop(offloaded(number));
+                [rate, compute, timed(&mut offloaded, number + 1).1]
+            })
+            .collect();
+        let [rate, compute, ours] =
+            [0, 1, 2].map(|at| rounds.select_nth_unstable_by(ROUNDS / 2, |a, b| a[at].total_cmp(&b[at])).1[at]);
+        self.print(first, ours, compute, rate);
     }
 
-    pub fn print(&self, first: f64, ours: f64, compute: f64) {
+    pub fn print(&self, first: f64, ours: f64, compute: f64, rate: f64) {
         let report = self.runtime.report();
         let (weights, budget) = (report.memory.weight_bytes as f64, report.memory.budget_bytes as f64);
         assert!(report.memory.peak_held_bytes as f64 <= budget);
-        let floor = compute.max(self.uses * (weights - budget) / read_rate(self.checkpoint));
+        let floor = compute.max(self.uses * (weights - budget) / rate);
         let peer = self.peer.and_then(|kind| accelerate(kind, self.checkpoint, budget / weights)).unwrap_or_default();
         let (share, over) = (100.0 * budget / weights, 100.0 * (ours / floor - 1.0));
         let [first, ours, floor] = [first, ours, floor].map(|seconds| seconds * 1e3);

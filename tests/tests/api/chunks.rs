@@ -135,3 +135,12 @@ fn weights_move_once_for_all_chunks() {
         assert!(tight.runtime().report().notes[0].contains("each chunk moves them"));
     });
 }
+
+#[test]
+fn a_weight_may_be_released_between_chunks() {
+    let (fixture, x) = (Fixture::new(Device::Cpu, Stack::of(4)), input(Device::Cpu));
+    let model = fixture.load(2 * MATRIX);
+    let found =
+        Chunks::count(3).run([&x], |[x]| (model.forward(x), model.runtime().release(&model.layers[0]).unwrap()).0);
+    assert_same(&found, &Chunks::count(3).run([&x], |[x]| fixture.plain.forward(x)));
+}

@@ -40,3 +40,10 @@ fn a_short_host_budget_streams_from_disk_and_spills_there() {
         assert_streamed(model.runtime());
     }
 }
+
+#[test]
+fn tchs_own_autocast_may_use_its_cached_casts_again() {
+    let Some(device) = gpu() else { return };
+    let (fixture, x) = (Fixture::new(device, Stack::of(6)), input(device));
+    fixture.assert_same_under(3 * MATRIX, |model| tch::autocast(true, || model.forward(&model.forward(&x))));
+}

@@ -149,5 +149,29 @@ fn a_cpu_input_follows_a_weight_to_the_gpu() {
     let y = x.apply(&model.1.layers[0]);
     assert_same(&y, &x.to(device).apply(&plain.1.layers[0]));
     y.sum(None).backward();
-    assert!(x.grad().defined() && model.0.ws.type_as(&x).device() == Device::Cpu);
+    assert!(x.grad().defined() && model.1.layers[0].ws.type_as(&x).device() == Device::Cpu);
+}
+
+#[test]
+fn tensors_inherit_nothing_from_a_dropped_model() {
+    let (fixture, x) = (Fixture::new(Device::Cpu, Stack::of(4)), input(Device::Cpu));
+    let runtime = fixture.load(MATRIX * 3 / 2).runtime().clone();
+    let tensors = [(); 8].map(|()| matrix(Device::Cpu));
+    let expected = tensors.each_ref().map(|tensor| x.matmul(tensor));
+    runtime.manage(&tensors).unwrap();
+    tensors.iter().zip(expected).for_each(|(tensor, expected)| assert_same(&x.matmul(tensor), &expected));
+}
+
+#[test]
+fn the_spill_file_takes_no_more_room_than_what_it_holds() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut stash = Runtime::new(config(Device::Cpu, MATRIX).spill_dir(folder.path())).unwrap().stash();
+    for rows in 1..=200 {
+        drop(stash.retrieve("cache"));
+        stash.schedule("cache", &Tensor::ones([rows, 1024], tch::kind::FLOAT_CPU)).unwrap();
+        stash.process().unwrap();
+    }
+    let mut open = std::fs::read_dir("/proc/self/fd").unwrap().flatten().map(|entry| entry.path());
+    let spill = open.find(|path| path.read_link().is_ok_and(|target| target.starts_with(folder.path()))).unwrap();
+    assert!(std::os::unix::fs::MetadataExt::blocks(&spill.metadata().unwrap()) * 512 < 3 * 200 * 4096);
 }

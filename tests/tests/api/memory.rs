@@ -68,7 +68,10 @@ fn two_probes_predict_an_mlp_and_a_resnet() {
         let (stack, resnet) = (Stack::of(4)(&vars.root()), tch::vision::resnet::resnet50(&vars.root(), 10));
         assert_within_a_tenth(device, [8, 16], 8192, |rows| stack.forward(&Tensor::ones([rows, WIDTH], options)));
         let images = |count| Tensor::ones([count, 3, 224, 224], options);
-        assert_within_a_tenth(device, [2, 4], 24, |count| resnet.forward_t(&images(count), false));
+        let scale = if device.is_cuda() { 4 } else { 1 };
+        assert_within_a_tenth(device, [2 * scale, 4 * scale], 24 * scale, |count| {
+            resnet.forward_t(&images(count), false)
+        });
     });
 }
 

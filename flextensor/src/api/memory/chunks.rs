@@ -153,7 +153,8 @@ impl Chunks {
                     continue;
                 }
             };
-            if matches!(self.size, Size::Within(bytes) if rows == 1 && peak > bytes) {
+            // The first chunk may pay for a library's workspace, which is made only once.
+            if matches!(self.size, Size::Within(bytes) if rows == 1 && done > 0 && peak > bytes) {
                 return Err(Error::Argument(format!("one row needs {}, more than a chunk may take", ByteSize(peak))));
             }
             self.store(result, &parts[0], done, total, &mut joined)?;

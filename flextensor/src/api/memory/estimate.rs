@@ -120,6 +120,12 @@ impl Probe {
             let (&Change::Allocate(a), &Change::Allocate(b)) = pair else { return *pair.0 };
             // CUDA's allocator hands out large blocks up to 1 MiB too long, and others in steps of 512 bytes.
             let rounding = if is_rounded && b > 1 << 20 { 1 << 20 } else { 512 };
+            if rounding > 512
+                && (b as f64 - a as f64 * large / small).abs() <= rounding as f64 * large / small
+                && b > a + rounding
+            {
+                return Change::Allocate(((a as f64 / small).min(b as f64 / large) * size) as u64);
+            }
             let growth = (b.saturating_sub(rounding).max(1) as f64 / a as f64).log(large / small);
             let power = (growth.ceil() as i32 - 1).max(0);
             let (a, b) = (a as f64 / small.powi(power), b as f64 / large.powi(power));

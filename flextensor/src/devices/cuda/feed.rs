@@ -185,7 +185,12 @@ impl Feed {
     /// Page-locks shared memory where it lies.
     pub fn lock_in_place(&self, segment: Arc<dyn HostBytes>) -> Pinned {
         let pinned = Pinned::over(&self.stream().context, segment, true);
-        self.shared.lock(&pinned);
+        // Some systems cannot lock memory that is read-only, but can lock any other.
+        if self.shared.may_lock.load(Ordering::Relaxed)
+            && let Err(error) = pinned.lock()
+        {
+            self.shared.note(format!("{error}; shared weights are copied from ordinary memory, which is slower"));
+        }
         pinned
     }
 
@@ -220,10 +225,13 @@ impl Shared {
             && let Err(error) = memory.lock()
             && self.may_lock.swap(false, Ordering::Relaxed)
         {
-            let note = format!("{error}; the remaining weights are copied from ordinary memory, which is slower");
-            tracing::warn!("{note}");
-            self.notes.lock().push(note);
+            self.note(format!("{error}; the remaining weights are copied from ordinary memory, which is slower"));
         }
+    }
+
+    fn note(&self, note: String) {
+        tracing::warn!("{note}");
+        self.notes.lock().push(note);
     }
 
     /// # Safety
