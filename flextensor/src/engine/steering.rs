@@ -28,6 +28,8 @@ pub struct Steering {
     pub max_slowdown: Option<f64>,
     /// `None` if packing is off.
     pub packer: Option<Packer>,
+    /// Passes after which a survey that is under way is waited for.
+    survey_patience: u64,
     pub notes: Vec<String>,
     /// How many passes are timed after a change, and how many of those are left.
     pub passes_to_time: u32,
@@ -58,6 +60,7 @@ impl Steering {
             plan: Plan::default(),
             max_slowdown,
             packer,
+            survey_patience: u64::MAX,
             notes: Vec::new(),
             passes_to_time,
             timed_left: 0,
@@ -112,6 +115,8 @@ impl Steering {
                 (self.age, self.next_review, self.changes) = (1, 1, 0);
             }
         }
+        self.survey_patience = self.survey_patience.saturating_sub(1);
+        self.packer.iter().filter(|_| self.survey_patience == 0).for_each(Packer::wait);
         let has_forms = self.packer.as_mut().is_some_and(|packer| packer.collect(&mut store.weights));
         let has_time = self.free_reviews > 0 || self.planning_time < self.made.elapsed().mul_f64(PLANNING_SHARE);
         if has_forms || store.streams_trained || (self.age >= self.next_review && has_time && !self.is_paused) {
@@ -249,9 +254,14 @@ impl Steering {
         packer::spot_widened(&mut store.weights);
         let (expected, _) = self.knowledge.workload(store, Packing::Expected { cached: packer.cache.is_some() });
         let gain = planner::fastest(&expected, self.allowance.bytes).map_or(0.0, |plan| seconds - plan.seconds);
-        if gain < seconds * LEAST_GAIN.1 || gain * periods < bytes / ready.link.rate.min(PACKING_RATE) {
+        let cost = bytes / ready.link.rate.min(PACKING_RATE);
+        if gain < seconds * LEAST_GAIN.1 || gain * periods < cost {
             return;
         }
+        // A survey from disk takes the same time from the passes whether it is quick or slow. So once the gain that they
+        // have missed is half of its cost, it gets the link to itself.
+        let is_from_disk = store.device.host_room().is_none();
+        self.survey_patience = if is_from_disk { (cost / 2.0 / gain).ceil() as u64 } else { u64::MAX };
         match (store.device.check_unpacking(), &mut self.packer) {
             (Ok(()), Some(packer)) => packer.start(&store.weights),
             (checked, _) => {
