@@ -118,7 +118,9 @@ def print_table(results: dict[Case, list[Figures]], weights: int, rates: list[fl
 
     rate, reference, all_same = statistics.median(rates), results[Case("none")][0], True
     step = "token" if is_decoding else "prefill"
-    print(f"\n{weights / 1e9:.2f} GB of weights, {args.prompt_tokens} prompt tokens; the link gives {rate / 1e9:.1f} GB/s\n")
+    print(
+        f"\n{weights / 1e9:.2f} GB of weights, {args.prompt_tokens} prompt tokens; the link gives {rate / 1e9:.1f} GB/s\n"
+    )
     print(f"| Budget | System | ms a {step} | Floor | Waiting | Over best peer | First token, s | Peak, GB | Result |")
     print("|---|---|---|---|---|---|---|---|---|")
     for case, runs in results.items():
@@ -130,16 +132,26 @@ def print_table(results: dict[Case, list[Figures]], weights: int, rates: list[fl
             all_same &= is_same
             result = "same bits" if is_same else "DIFFERENT BITS"
         elif runs:
-            result = "same tokens" if runs[0]["tokens"] == reference["tokens"][: len(runs[0]["tokens"])] else "other tokens"
+            result = (
+                "same tokens" if runs[0]["tokens"] == reference["tokens"][: len(runs[0]["tokens"])] else "other tokens"
+            )
         else:
             result = "failed"
-        peak = median(case, "peak_rss_bytes") if args.device == "cpu" else median(case, "peak_held_bytes" if is_ours else "peak_gpu_bytes")
+        peak = (
+            median(case, "peak_rss_bytes")
+            if args.device == "cpu"
+            else median(case, "peak_held_bytes" if is_ours else "peak_gpu_bytes")
+        )
         cells = [
             cell(case.share, "{:.0%}"),
             str(case),
             cell(time_ms, "{:.1f}"),
             cell(floor if is_ours else None, "{:.1f}"),
-            cell(median(case, "report", "timing", "wait_seconds"), "{:.1%}", median(case, "report", "timing", "pass_seconds") or 1),
+            cell(
+                median(case, "report", "timing", "wait_seconds"),
+                "{:.1%}",
+                median(case, "report", "timing", "pass_seconds") or 1,
+            ),
             cell(min(peers) / time_ms if is_ours and peers and time_ms else None, "{:.2f}×"),
             cell(median(case, "first_token_s"), "{:.2f}"),
             cell(peak, "{:.2f}", 1e9),
@@ -154,8 +166,12 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a folder or a Hub id")
     parser.add_argument("--llama", type=Path, default=HERE.parent / "target/release/llama")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--shares", type=float, nargs="+", default=[0.5, 0.25], help="budgets, as shares of the weights")
-    parser.add_argument("--systems", nargs="+", choices=[*OURS, *PEERS, "resident"], default=[*OURS, "accelerate", "mmap", "resident"])
+    parser.add_argument(
+        "--shares", type=float, nargs="+", default=[0.5, 0.25], help="budgets, as shares of the weights"
+    )
+    parser.add_argument(
+        "--systems", nargs="+", choices=[*OURS, *PEERS, "resident"], default=[*OURS, "accelerate", "mmap", "resident"]
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--prompt-tokens", type=int, default=16)
     parser.add_argument("--new-tokens", type=int, default=32, help="with 1, the prefill is what is timed")
@@ -167,7 +183,9 @@ def main() -> None:
     if not Path(args.model).exists():
         from huggingface_hub import snapshot_download
 
-        args.model = snapshot_download(args.model, allow_patterns=["*.json", "model*.safetensors"], ignore_patterns="*/*")
+        args.model = snapshot_download(
+            args.model, allow_patterns=["*.json", "model*.safetensors"], ignore_patterns="*/*"
+        )
     args.model = Path(args.model)
 
     files = sorted(args.model.glob("*.safetensors"))
@@ -179,7 +197,11 @@ def main() -> None:
         if "cached" in args.systems:
             run(Case("cached", min(args.shares)), args, cache)
         for _ in range(args.rounds):
-            rates.append(gpu_link_rate() if args.device == "cuda" else args.read_rate or disk_read_rate(max(files, key=os.path.getsize)))
+            rates.append(
+                gpu_link_rate()
+                if args.device == "cuda"
+                else args.read_rate or disk_read_rate(max(files, key=os.path.getsize))
+            )
             for case in cases:
                 results[case] += filter(None, [run(case, args, cache)])
     if not print_table(results, sum(file.stat().st_size for file in files), rates, args):

@@ -22,5 +22,9 @@ def record(scale: float, growth: float, backoff: float, interval: int, slopes: l
 
 if __name__ == "__main__":
     slopes = [0.1, 0.3, 0.2, 2.0, 0.05, 0.1, 0.1, 30.0, 0.7, 0.01] * 3
-    runs = [record(65536.0, 2.0, 0.5, 3, slopes), record(1000.0, 1.7, 0.3, 2, slopes), record(2e38, 2.0, 0.5, 1, [0.0] * 3)]
+    runs = [
+        record(65536.0, 2.0, 0.5, 3, slopes),
+        record(1000.0, 1.7, 0.3, 2, slopes),
+        record(2e38, 2.0, 0.5, 1, [0.0] * 3),
+    ]
     print(json.dumps({"torch": torch.__version__, "runs": runs}))

@@ -3,6 +3,7 @@
 //! Arguments name the parts to run; the default is all but `huge`, which writes a checkpoint larger than the RAM.
 
 mod bert;
+mod contention;
 mod costs;
 mod interfaces;
 mod models;
@@ -10,8 +11,13 @@ mod race;
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 4] =
-        [("costs", costs::run), ("interfaces", interfaces::run), ("models", models::run), ("huge", models::run_huge)];
+    let parts: [(&str, fn()); 5] = [
+        ("costs", costs::run),
+        ("interfaces", interfaces::run),
+        ("models", models::run),
+        ("contention", contention::run),
+        ("huge", models::run_huge),
+    ];
     for (name, run) in parts {
         if wanted.iter().any(|part| part == name) || (wanted.is_empty() && name != "huge") {
             println!("\n### {name}\n");
