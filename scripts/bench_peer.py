@@ -42,7 +42,7 @@ def unet(layers: list[Any], side: int, _: int) -> None:
         x = layers[2 * level + 1](layers[2 * level](x).relu()).relu()
 
 
-def layer_of(shape: list[int]) -> Any:
+def layer_of(shape: list[int]) -> torch.nn.Module:
     if len(shape) == 2:
         return torch.nn.Linear(shape[1], shape[0], bias=False)
     return torch.nn.Conv2d(shape[1], shape[0], 3, padding=1, bias=False)

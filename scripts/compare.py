@@ -119,7 +119,7 @@ def print_table(results: dict[Case, list[Figures]], weights: int, rates: list[fl
     rate, reference, all_same = statistics.median(rates), results[Case("none")][0], True
     step = "token" if is_decoding else "prefill"
     print(
-        f"\n{weights / 1e9:.2f} GB of weights, {args.prompt_tokens} prompt tokens; the link gives {rate / 1e9:.1f} GB/s\n"
+        f"\n{weights / 1e9:.2f} GB of weights, {args.prompt_tokens} prompt tokens; link {rate / 1e9:.1f} GB/s\n"
     )
     print(f"| Budget | System | ms a {step} | Floor | Waiting | Over best peer | First token, s | Peak, GB | Result |")
     print("|---|---|---|---|---|---|---|---|---|")
