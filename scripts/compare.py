@@ -46,7 +46,7 @@ def gpu_link_rate() -> float:
         target.copy_(source, non_blocking=True)
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - began)
-    return source.numel() / statistics.median(seconds[1:])
+    return (1 << 30) / statistics.median(seconds[1:])
 
 
 def disk_read_rate(file: Path) -> float:
