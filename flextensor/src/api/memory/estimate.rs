@@ -119,7 +119,11 @@ impl Probe {
         let scaled = self.changes.iter().zip(&larger.changes).map(|pair| {
             let (&Change::Allocate(a), &Change::Allocate(b)) = pair else { return *pair.0 };
             // CUDA's allocator hands out large blocks up to 1 MiB too long, and others in steps of 512 bytes.
-            let rounding = if is_rounded && b > 1 << 20 { 1 << 20 } else { 512 };
+            let rounding = match b {
+                _ if !is_rounded => (b / 8).clamp(1, 64),
+                0..=0x10_0000 => 512,
+                _ => 1 << 20,
+            };
             if rounding > 512
                 && (b as f64 - a as f64 * large / small).abs() <= rounding as f64 * large / small
                 && b > a + rounding
