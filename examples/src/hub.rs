@@ -75,3 +75,9 @@ pub fn tokenizer(folder: &Path) -> Result<tokenizers::Tokenizer> {
     let path = folder.join("tokenizer.json");
     tokenizers::from_file(&path).map_err(|error| anyhow::anyhow!("cannot read {}: {error}", path.display()))
 }
+
+/// The ids of a text's tokens.
+pub fn encode(tokenizer: &tokenizers::Tokenizer, text: &str) -> Result<Vec<i64>> {
+    let encoded = tokenizer.encode(text, &Default::default()).wait().map_err(|error| anyhow::anyhow!("{error}"))?;
+    Ok(encoded[0].ids().iter().map(|&id| i64::from(id)).collect())
+}

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use clap::Parser;
 use flextensor::Opaque;
+use flextensor_examples::fingerprint::Fingerprint;
 use flextensor_examples::hub;
 use flextensor_examples::options::{BudgetFlag, Offloading};
 use serde_json::json;
@@ -49,10 +50,13 @@ fn main() -> Result<()> {
     let best = imagenet::top(&logits.softmax(-1, Kind::Float), 5);
     let (report, mut out) = (model.runtime().map(|runtime| runtime.report()), std::io::stdout());
     if arguments.json {
-        let bytes: Vec<_> =
-            Vec::<f32>::try_from(logits.view(-1))?.iter().flat_map(|logit| logit.to_le_bytes()).collect();
-        let hash = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&bytes));
-        writeln!(out, "{}", json!({ "classes": best, "logits_hash": hash, "pass_s": seconds, "report": report }))?;
+        let mut hash = Fingerprint::default();
+        hash.add(&logits)?;
+        writeln!(
+            out,
+            "{}",
+            json!({ "classes": best, "logits_hash": hash.hex(), "pass_s": seconds, "report": report })
+        )?;
     } else {
         best.iter().try_for_each(|(probability, class)| writeln!(out, "{:5.1}%  {class}", 100.0 * probability))?;
         report.iter().try_for_each(|report| writeln!(out, "\n{report}"))?;

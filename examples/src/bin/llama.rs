@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
+use flextensor_examples::fingerprint::Fingerprint;
 use flextensor_examples::llama::{Cache, Llama, Shape};
 use flextensor_examples::options::{BudgetFlag, Offloading};
 use flextensor_examples::{hub, process};
@@ -9,8 +10,7 @@ use serde_json::json;
 use std::io::Write;
 use std::path::Path;
 use std::time::Instant;
-use tch::{Device, Kind, Tensor};
-use xxhash_rust::xxh3::Xxh3;
+use tch::Tensor;
 
 /// Generates text, greedily, with a Llama that does not fit its budget.
 #[derive(Parser)]
@@ -61,9 +61,7 @@ impl Text {
         } else {
             prompt.to_owned()
         };
-        let encoded =
-            self.tokenizer.encode(text.as_str(), &Default::default()).wait().map_err(|error| anyhow!("{error}"))?;
-        Ok(encoded[0].ids().iter().map(|&id| i64::from(id)).collect())
+        hub::encode(&self.tokenizer, &text)
     }
 
     fn print(&mut self, token: i64) -> Result<()> {
@@ -101,7 +99,7 @@ fn main() -> Result<()> {
     let began = Instant::now();
     let model = arguments.offloading.load(arguments.budget, &folder, shape.kind()?, |vs| Llama::new(vs, &shape))?;
     let (load_s, _no_grad) = (began.elapsed().as_secs_f64(), tch::no_grad_guard());
-    let (mut tokens, mut hash, mut cache) = (Vec::new(), Xxh3::new(), Cache::new());
+    let (mut tokens, mut hash, mut cache) = (Vec::new(), Fingerprint::default(), Cache::new());
     let (mut prefills, mut steps, mut first_token_s) = (Vec::new(), Vec::new(), None);
     while tokens.len() < arguments.new_tokens as usize {
         let began = Instant::now();
@@ -114,8 +112,7 @@ fn main() -> Result<()> {
             cache.clear();
             continue;
         }
-        let logits = Vec::<f32>::try_from(logits.to_device(Device::Cpu).to_kind(Kind::Float).view(-1))?;
-        hash.update(&logits.iter().flat_map(|logit| logit.to_le_bytes()).collect::<Vec<_>>());
+        hash.add(&logits)?;
         tokens.push(token);
         match &mut text {
             Some(_) if shape.is_end(token) => break,
@@ -131,10 +128,10 @@ fn main() -> Result<()> {
     if arguments.json {
         let figures = json!({
             "tokens": tokens,
-            "logits_hash": format!("{:016x}", hash.digest()),
+            "logits_hash": hash.hex(),
             "first_token_s": first_token_s,
             "load_s": load_s,
-        "prefill_s": prefill_s,
+            "prefill_s": prefill_s,
             "token_ms": token_ms,
             "steps_ms": steps_ms,
             "budget_bytes": report.as_ref().map(|report| report.memory.budget_bytes),

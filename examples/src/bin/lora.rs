@@ -1,7 +1,8 @@
 //! Fine-tunes a Llama that does not fit its budget, with low-rank adapters.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use flextensor_examples::fingerprint::Fingerprint;
 use flextensor_examples::llama::{Llama, Shape};
 use flextensor_examples::options::{BudgetFlag, Offloading};
 use flextensor_examples::{hub, process};
@@ -10,8 +11,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 use tch::nn::{self, OptimizerConfig};
-use tch::{Device, Kind, Tensor};
-use xxhash_rust::xxh3::Xxh3;
+use tch::{Kind, Tensor};
 
 /// Fine-tunes a Llama on a text file. The frozen weights stream through the forward and the backward pass.
 #[derive(Parser)]
@@ -51,8 +51,7 @@ fn main() -> Result<()> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let folder = hub::locate(&arguments.model, &["config.json", "tokenizer.json"])?;
     let shape = Shape::read(&folder)?;
-    let encoded = hub::tokenizer(&folder)?.encode(text.as_str(), &Default::default()).wait();
-    let ids: Vec<_> = encoded.map_err(|error| anyhow!("{error}"))?[0].ids().iter().map(|&id| i64::from(id)).collect();
+    let ids = hub::encode(&hub::tokenizer(&folder)?, &text)?;
     ensure!(ids.len() > 1, "{} needs at least two tokens", arguments.text.display());
 
     let mut model = arguments.offloading.load(arguments.budget, &folder, shape.kind()?, |vs| Llama::new(vs, &shape))?;
@@ -67,7 +66,8 @@ fn main() -> Result<()> {
     let _resident = runtime.as_ref().map(keep).transpose()?;
 
     let mut optimizer = nn::Adam::default().build(&adapters, 1e-3)?;
-    let (mut losses, mut steps_ms, mut hash, mut out) = (Vec::new(), Vec::new(), Xxh3::new(), std::io::stdout());
+    let (mut losses, mut steps_ms, mut hash, mut out) =
+        (Vec::new(), Vec::new(), Fingerprint::default(), std::io::stdout());
     let length = (arguments.tokens as usize).min(ids.len() - 1);
     for stretch in ids.windows(length + 1).step_by(length).cycle().take(arguments.steps as usize) {
         let (began, stretch) = (Instant::now(), Tensor::from_slice(stretch).to_device(device));
@@ -77,10 +77,7 @@ fn main() -> Result<()> {
         optimizer.backward_step(&loss);
         losses.push(loss.double_value(&[]));
         steps_ms.push(began.elapsed().as_secs_f64() * 1e3);
-        for variable in adapters.trainable_variables() {
-            let gradient = Vec::<f32>::try_from(variable.grad().to_device(Device::Cpu).reshape(-1))?;
-            hash.update(&gradient.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>());
-        }
+        adapters.trainable_variables().iter().try_for_each(|variable| hash.add(&variable.grad()))?;
         if !arguments.json {
             writeln!(
                 out,
@@ -100,7 +97,7 @@ fn main() -> Result<()> {
     if arguments.json {
         let figures = json!({
             "losses": losses,
-            "gradients_hash": format!("{:016x}", hash.digest()),
+            "gradients_hash": hash.hex(),
             "step_ms": process::median(steps_ms.clone()),
             "steps_ms": steps_ms,
             "peak_rss_bytes": process::peak_rss_bytes(),

@@ -3,7 +3,6 @@
 use super::annotate::Offloadable;
 use super::model::{self, Inventory};
 use super::runtime::Runtime;
-use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::torch::{Facts, Storage};
 use std::collections::{HashMap, VecDeque};
@@ -52,8 +51,7 @@ impl Runtime {
     pub fn keep_resident(&self, tensors: &impl Offloadable) -> Result<Resident> {
         let inventory = Inventory::of_tensors(tensors);
         let ours = inventory.holdings.iter().filter_map(|holding| {
-            let (_, id) = Engine::of(&holding.views[0]).filter(|(engine, _)| std::ptr::eq(*engine, self.engine()))?;
-            Some((id, Storage::of(&holding.views[0])?.bytes()))
+            Some((self.engine().id_of(&holding.views[0])?, Storage::of(&holding.views[0])?.bytes()))
         });
         let (ids, storages): (Vec<_>, _) = ours.unzip();
         self.engine().keep_resident(&ids)?;
@@ -76,10 +74,8 @@ pub struct Resident {
 impl Drop for Resident {
     fn drop(&mut self) {
         // Some may have been released meanwhile.
-        let ours = self.storages.iter().filter_map(Engine::of);
-        let ids: Vec<_> =
-            ours.filter(|(engine, _)| std::ptr::eq(*engine, self.runtime.engine())).map(|(_, id)| id).collect();
-        self.runtime.engine().let_stream(&ids);
+        let engine = self.runtime.engine();
+        engine.let_stream(&self.storages.iter().filter_map(|storage| engine.id_of(storage)).collect::<Vec<_>>());
     }
 }
 

@@ -171,6 +171,11 @@ impl Engine {
         self.idle().store.weights[id].raw.as_ref().map(|raw| raw.raw_home())
     }
 
+    /// A tensor's id, if this engine keeps it.
+    pub fn id_of(&self, tensor: &Tensor) -> Option<usize> {
+        Self::of(tensor).filter(|(engine, _)| std::ptr::eq(*engine, self)).map(|(_, id)| id)
+    }
+
     /// The engine that keeps a tensor, and the tensor's id there.
     pub fn of(tensor: &Tensor) -> Option<(&Self, usize)> {
         let tag = Tag::of(tensor)?;

@@ -59,7 +59,7 @@ impl Engine {
             state.steering.allowance = allowance;
             ids.into_iter().for_each(|id| state.remove(id));
             // Other models get back the room that this one took.
-            let _ = state.steering.replan(&mut state.store, |_, _| {});
+            let _ = state.replan();
             return Err(error);
         }
         if !ids.is_empty() {
@@ -202,7 +202,6 @@ impl Engine {
             self.save_profiles(state, Some(serial));
             state.models[at].profile = None;
         }
-        state.recorder.restart();
         state.remove(id);
         state.models[at].weights -= 1;
         if state.models[at].weights == 0 {

@@ -17,7 +17,11 @@ pub struct Repeat {
 
 impl Repeat {
     pub fn begin() -> Self {
-        Self { is_outermost: KEPT.with_borrow_mut(|kept| kept.is_none() && kept.replace(Vec::new()).is_none()) }
+        let is_outermost = KEPT.with_borrow(Option::is_none);
+        if is_outermost {
+            KEPT.set(Some(Vec::new()));
+        }
+        Self { is_outermost }
     }
 
     /// Makes room for all the weights so far together, if some have had to leave and the budget allows it.

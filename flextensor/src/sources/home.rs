@@ -70,6 +70,17 @@ impl Home {
         }
     }
 
+    /// The whole weight, which has this shape and dtype, as a new tensor on the CPU.
+    pub fn to_tensor(&self, shape: &[i64], kind: Kind) -> Result<Tensor> {
+        let tensor = Tensor::f_empty(shape, (kind, Device::Cpu))?;
+        let len = tensor.numel() * kind.elt_size_in_bytes();
+        if len > 0 {
+            // SAFETY: the tensor is new and contiguous.
+            self.read(0, unsafe { Span { address: tensor.data_ptr() as usize, len }.as_mut() })?;
+        }
+        Ok(tensor)
+    }
+
     /// Lends `len` bytes from `start` on, at most a piece, with as little copying as the home allows.
     pub fn lend(&self, start: usize, len: usize, take: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
         match self {

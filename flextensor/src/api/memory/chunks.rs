@@ -78,7 +78,7 @@ impl Chunks {
         Self::default()
     }
 
-    /// This many chunks, or one for each row if there are fewer rows.
+    /// At most this many chunks, of equal size but for the last.
     pub fn count(count: usize) -> Self {
         Self { size: Size::Count(count), ..Self::default() }
     }

@@ -6,13 +6,13 @@ use super::inventory::{Holding, Inventory};
 use crate::api::annotate::Offloadable;
 use crate::error::{Error, Result};
 use crate::report::Unmanaged;
-use crate::sources::{Catalog, Conversion, DataFile, Entry, Extent, Home, Memory, Span};
+use crate::sources::{Catalog, Conversion, DataFile, Entry, Extent, Home, Memory};
 use crate::torch::{Facts, Storage, deferred};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::path::Path;
 use std::sync::Arc;
 use tch::nn::{self, VarStore};
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 /// Longer lists of mismatches are cut short.
 const MOST_PROBLEMS: usize = 1000;
@@ -220,11 +220,6 @@ fn prepare(
 }
 
 fn copy_in(Filling { mut variable, kind, home }: Filling) -> Result<()> {
-    let values = Tensor::f_empty(variable.size(), (kind, Device::Cpu))?;
-    let len = values.numel() * kind.elt_size_in_bytes();
-    if len > 0 {
-        // SAFETY: the tensor is new and contiguous.
-        home.read(0, unsafe { Span { address: values.data_ptr() as usize, len }.as_mut() })?;
-    }
+    let values = home.to_tensor(&variable.size(), kind)?;
     Ok(tch::no_grad(|| variable.f_copy_(&values))?)
 }

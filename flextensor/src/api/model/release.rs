@@ -3,9 +3,8 @@
 use super::inventory::{Holding, Inventory};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::sources::Span;
 use crate::torch::Storage;
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Kind};
 
 /// After an error some tensors are ordinary and the others still managed, and all have their values.
 pub fn release(inventory: &Inventory, device: Device) -> Result<()> {
@@ -17,14 +16,8 @@ fn release_one(holding: &Holding, device: Device) -> Result<()> {
     let Some(storage) = Storage::of(first).filter(|_| holding.facts().is_managed || first.device() != device) else {
         return Ok(());
     };
-    let len = holding.bytes;
     let bytes = match Engine::of(first).and_then(|(engine, id)| engine.home(id)) {
-        Some(home) => {
-            let bytes = Tensor::f_empty([len as i64], (Kind::Uint8, Device::Cpu))?;
-            // SAFETY: the tensor is new and contiguous.
-            home.read(0, unsafe { Span { address: bytes.data_ptr() as usize, len }.as_mut() })?;
-            bytes.f_to_device(device)?
-        }
+        Some(home) => home.to_tensor(&[holding.bytes as i64], Kind::Uint8)?.f_to_device(device)?,
         None => storage.bytes().f_to_device_(device, Kind::Uint8, false, true)?,
     };
     if first.device() == device {
