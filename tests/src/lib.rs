@@ -200,10 +200,16 @@ pub fn median_seconds(runs: usize, mut work: impl FnMut()) -> f64 {
     let time = |_| {
         let began = std::time::Instant::now();
         work();
-        began.elapsed().as_secs_f64()
+        [began.elapsed().as_secs_f64()]
     };
-    let mut seconds: Vec<_> = (0..runs).map(time).collect();
-    *seconds.select_nth_unstable_by(runs / 2, f64::total_cmp).1
+    medians((0..runs).map(time))[0]
+}
+
+/// The median of each figure over some rounds.
+pub fn medians<const N: usize>(rounds: impl Iterator<Item = [f64; N]>) -> [f64; N] {
+    let mut rounds: Vec<_> = rounds.collect();
+    let middle = rounds.len() / 2;
+    std::array::from_fn(|at| rounds.select_nth_unstable_by(middle, |a, b| a[at].total_cmp(&b[at])).1[at])
 }
 
 #[cfg(doctest)]

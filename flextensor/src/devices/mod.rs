@@ -11,7 +11,7 @@ pub use host::host_memory;
 use crate::codec::Shape;
 use crate::error::Result;
 use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{Cargo, Home, HostBytes, Span};
+use crate::sources::{Cargo, Home, HostBytes, Span, Turn};
 use crate::torch::Rows;
 use std::sync::Arc;
 use std::time::Instant;
@@ -54,16 +54,13 @@ pub struct Fetch<'a> {
     pub cargo: &'a Arc<Cargo>,
     /// At least as long as the cargo. The fetch may use all of it.
     pub into: Span,
-    /// An operator is waiting.
-    pub urgent: bool,
+    pub turn: Turn,
     /// The cargo will be fetched again, so a faster way to it pays.
     pub recurs: bool,
 }
 
 /// A fetch under way.
 pub trait Transfer: Send + Sync {
-    /// Where the bytes will be.
-    fn address(&self) -> usize;
     /// Makes this thread's later operators see the bytes. It blocks the thread only if it must.
     fn wait(&self) -> Result<()>;
     /// Whether the bytes are there for every thread.
@@ -124,11 +121,13 @@ pub trait Device: Send + Sync {
         segment
     }
 
+    /// Also returns where the bytes will be.
+    ///
     /// # Safety
     ///
     /// `fetch.into` is this device's memory. Nothing else uses it until the transfer has been waited for or abandoned,
     /// and its last readers have been passed to `reuse_after`.
-    unsafe fn fetch(&self, fetch: Fetch) -> Result<Arc<dyn Transfer>>;
+    unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)>;
 
     /// Copies memory one tier down.
     ///

@@ -2,7 +2,7 @@
 
 use super::weight::Weights;
 use crate::codec::Layout;
-use crate::sources::{self, Batch, Cache, Cargo, Job, Pool};
+use crate::sources::{self, Batch, Cache, Cargo, Job, Pool, Turn};
 use crate::sync::Mutex;
 use std::sync::Arc;
 
@@ -38,7 +38,7 @@ impl Packer {
                 Ok(())
             }) as Job)
         });
-        self.batch = Some(self.pool.submit(jobs.collect(), None, false, None));
+        self.batch = Some(self.pool.submit(jobs.collect(), None, Turn::InOrder, 0));
     }
 
     pub fn wait(&self) {

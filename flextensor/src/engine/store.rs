@@ -6,9 +6,12 @@ use crate::devices::{Buffer, Device, Fence, Fetch};
 use crate::error::Result;
 use crate::planner::Plan;
 use crate::report::Counters;
-use crate::sources::Span;
+use crate::sources::{Span, Turn};
 use smallvec::SmallVec;
 use std::sync::Arc;
+
+/// A read may always begin while this many bytes are under way, which keeps a disk busy with small weights.
+const LEAST_UNDER_WAY: usize = 1 << 20;
 
 /// Where packed weights are unpacked, for one operator at a time.
 #[derive(Default)]
@@ -113,6 +116,12 @@ impl Store {
             self.peak_held = self.peak_held.max(self.held);
             return Ok(true);
         }
+        // A chosen weight is needed at once. The ring holds the others for a while, but must not fill all in one go.
+        let turn = match (urgent, weight.label.on_demand) {
+            (true, _) => Turn::First,
+            (false, true) => Turn::Behind(LEAST_UNDER_WAY),
+            (false, false) => Turn::Behind(LEAST_UNDER_WAY.max(self.ring.len / 4)),
+        };
         let (place, into) = if recurs {
             let Some((offset, into)) = self.make_room(self.device.size(cargo.len).slot as usize, urgent)? else {
                 return Ok(false);
@@ -124,16 +133,17 @@ impl Store {
             (Place::Own(buffer), into)
         };
         // SAFETY: the memory is new or was just evicted, and `discard` abandons the transfer before it is used again.
-        let transfer = unsafe { self.device.fetch(Fetch { cargo: &cargo, into, urgent, recurs }) };
+        let started = unsafe { self.device.fetch(Fetch { cargo: &cargo, into, turn, recurs }) };
         if let Place::Ring(offset) = place {
             self.ring.insert(offset, into.len, id);
         }
-        let address = transfer.as_ref().map_or(0, |transfer| transfer.address());
-        self.weights[id].spot =
-            Some(Spot { place, address, packed, transfer: transfer.clone().ok(), fence: None, is_fresh: true });
-        if let Err(error) = transfer {
-            self.discard(id)?;
-            return Err(error);
+        let spot = Spot { place, address: 0, packed, transfer: None, fence: None, is_fresh: true };
+        match started {
+            Ok((address, transfer)) => self.weights[id].spot = Some(Spot { address, transfer: Some(transfer), ..spot }),
+            Err(error) => {
+                self.weights[id].spot = Some(spot);
+                return self.discard(id).and(Err(error));
+            }
         }
         *if recurs { &mut self.counters.streamed_bytes } else { &mut self.counters.loaded_bytes } += cargo.len as u64;
         *if urgent { &mut self.counters.demand_loads } else { &mut self.counters.prefetches } += 1;

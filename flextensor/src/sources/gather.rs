@@ -1,55 +1,51 @@
-//! Serves runs of tiny weights from a few larger reads, since a read of 4 KiB costs nearly as much as one of 256.
+//! Reads tiny weights together, since a read of 4 KiB costs nearly as much as one of 256.
 
-use super::file::DataFile;
-use super::home::Extent;
-use super::memory::{Memory, PAGE};
+use super::cargo::{Cargo, Supply};
+use super::home::{BOUNCE, Extent, Home};
+use super::memory::Span;
 use crate::error::Result;
-use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-const LARGEST_WEIGHT: usize = 32 << 10;
-const STRETCH: usize = 256 << 10;
-/// A model's order may run through this many places in its files at once.
-const PLACES: usize = 4;
+/// Weights nearer to each other than this are fetched by one read.
+const LARGEST_GAP: u64 = 128 << 10;
 
-/// A stretch of a file, which is read once a second weight in it is wanted.
-struct Place {
-    file: Weak<DataFile>,
-    start: u64,
-    bytes: Option<Memory>,
-}
-
-#[derive(Default)]
-pub struct Gatherer {
-    /// The most recently used first.
-    places: VecDeque<Place>,
-    spare: Option<Memory>,
-}
-
-impl Gatherer {
-    /// Fills `out` if it is tiny and lies near a recent one. Otherwise it is better read in the background.
-    pub fn read(&mut self, extent: &Extent, out: &mut [u8]) -> Result<bool> {
-        // The spill file's ranges are written again.
-        if out.len() > LARGEST_WEIGHT || extent.conversion.is_some() || extent.lease.is_some() {
-            return Ok(false);
+/// Fills each span with its cargo, which is far smaller than a stretch.
+///
+/// # Safety
+///
+/// The spans are host memory that nothing else uses.
+pub unsafe fn gather(weights: &[(Arc<Cargo>, Span)]) -> Result<()> {
+    let mut extents = Vec::with_capacity(weights.len());
+    for (cargo, into) in weights {
+        match cargo.supply() {
+            // SAFETY: by the contract.
+            Supply::Stored(Home::File(extent)) => extents.push((extent, unsafe { into.as_mut() })),
+            // SAFETY: by the contract.
+            supply => unsafe { supply.jobs(*into) }.into_iter().try_for_each(|job| job())?,
         }
-        let (file, start) = (Arc::downgrade(&extent.file), extent.offset / STRETCH as u64 * STRETCH as u64);
-        let at = self.places.iter().position(|place| place.start == start && place.file.ptr_eq(&file));
-        let Some(mut place) = at.and_then(|at| self.places.remove(at)) else {
-            let oldest = (self.places.len() == PLACES).then(|| self.places.pop_back()).flatten();
-            self.spare = oldest.and_then(|oldest| oldest.bytes).or(self.spare.take());
-            self.places.push_front(Place { file, start, bytes: None });
-            return Ok(false);
-        };
-        if place.bytes.is_none() {
-            let mut bytes = self.spare.take().map_or_else(|| Memory::pages(STRETCH + LARGEST_WEIGHT), Ok)?;
-            let len = (STRETCH + LARGEST_WEIGHT).min((extent.file.len() - start) as usize);
-            extent.file.read(start, &mut bytes.as_mut()[..len.next_multiple_of(PAGE)], len)?;
-            place.bytes = Some(bytes);
-        }
-        let skew = (extent.offset - start) as usize;
-        place.bytes.iter_mut().for_each(|bytes| out.copy_from_slice(&bytes.as_mut()[skew..skew + out.len()]));
-        self.places.push_front(place);
-        Ok(true)
     }
+    extents.sort_unstable_by_key(|(extent, _)| (Arc::as_ptr(&extent.file), extent.offset));
+    let mut left = &mut extents[..];
+    while !left.is_empty() {
+        let (first, (count, len)) = (left[0].0.clone(), one_read(left));
+        let near;
+        (near, left) = left.split_at_mut(count);
+        first.bounce(0, len, |bytes| {
+            near.iter_mut()
+                .try_for_each(|(extent, out)| extent.decode(&bytes[(extent.offset - first.offset) as usize..], out))
+        })?;
+    }
+    Ok(())
+}
+
+/// How many of these sorted extents the next read serves, and its length.
+fn one_read(extents: &[(Extent, &mut [u8])]) -> (usize, usize) {
+    let (first, mut len) = (&extents[0].0, 0);
+    let joins = |(extent, out): &&(Extent, &mut [u8])| {
+        let start = extent.offset.wrapping_sub(first.offset);
+        let is_near = Arc::ptr_eq(&extent.file, &first.file) && start <= len as u64 + LARGEST_GAP;
+        let end = is_near.then(|| start as usize + extent.stored_len(out.len())).filter(|end| *end <= BOUNCE);
+        end.inspect(|end| len = len.max(*end)).is_some()
+    };
+    (extents.iter().take_while(joins).count(), len)
 }

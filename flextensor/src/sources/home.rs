@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tch::{Device, Kind, Tensor};
 
 /// Bytes that an unaligned read passes through at a time. It stays in the processor's cache.
-const BOUNCE: usize = crate::codec::PIECE;
+pub(super) const BOUNCE: usize = crate::codec::PIECE;
 /// libtorch converts this many elements without starting threads.
 const SERIAL_ELEMENTS: usize = 16 << 10;
 
@@ -101,32 +101,34 @@ impl Extent {
         Self { file, offset, conversion: None, lease: None }
     }
 
+    /// The bytes of the file that give `len` bytes of the weight.
+    pub(super) fn stored_len(&self, len: usize) -> usize {
+        self.conversion.map_or(len, |Conversion { from, to }| len / to.elt_size_in_bytes() * from.elt_size_in_bytes())
+    }
+
     fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
-        let Some(Conversion { from, to }) = self.conversion else {
-            if !self.file.is_direct() {
-                return self.file.read(self.offset + start as u64, out, out.len());
-            }
-            return (out.chunks_mut(BOUNCE).zip((start..).step_by(BOUNCE))).try_for_each(|(out, start)| {
-                self.bounce(start, out.len(), |bytes| {
-                    out.copy_from_slice(bytes);
-                    Ok(())
-                })
-            });
-        };
-        let (from_size, to_size) = (from.elt_size_in_bytes(), to.elt_size_in_bytes());
-        let count = BOUNCE / from_size;
-        for (out, first) in out.chunks_mut(count * to_size).zip((start / to_size..).step_by(count)) {
-            self.bounce(first * from_size, out.len() / to_size * from_size, |bytes| {
-                let mut pieces =
-                    bytes.chunks(SERIAL_ELEMENTS * from_size).zip(out.chunks_mut(SERIAL_ELEMENTS * to_size));
-                pieces.try_for_each(|(bytes, out)| convert(bytes, from, out, to))
-            })?;
+        if self.conversion.is_none() && !self.file.is_direct() {
+            return self.file.read(self.offset + start as u64, out, out.len());
         }
-        Ok(())
+        let piece = BOUNCE / self.stored_len(BOUNCE).div_ceil(BOUNCE);
+        (out.chunks_mut(piece).zip((start..).step_by(piece))).try_for_each(|(out, start)| {
+            self.bounce(self.stored_len(start), self.stored_len(out.len()), |bytes| self.decode(bytes, out))
+        })
+    }
+
+    /// Fills `out` from the first of these bytes of the file.
+    pub(super) fn decode(&self, bytes: &[u8], out: &mut [u8]) -> Result<()> {
+        let bytes = &bytes[..self.stored_len(out.len())];
+        let Some(Conversion { from, to }) = self.conversion else {
+            out.copy_from_slice(bytes);
+            return Ok(());
+        };
+        let [from_size, to_size] = [from, to].map(|kind| SERIAL_ELEMENTS * kind.elt_size_in_bytes());
+        bytes.chunks(from_size).zip(out.chunks_mut(to_size)).try_for_each(|(bytes, out)| convert(bytes, from, out, to))
     }
 
     /// Lends `len` bytes, at most `BOUNCE`, from `start` in the extent.
-    fn bounce(&self, start: usize, len: usize, take: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
+    pub(super) fn bounce(&self, start: usize, len: usize, take: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
         thread_local!(static BUFFER: RefCell<Option<Memory>> = const { RefCell::new(None) });
         BUFFER.with_borrow_mut(|buffer| {
             let buffer = match buffer {

@@ -1,7 +1,7 @@
 //! Threads that run reads in the order in which they are needed.
 
 use crate::error::{Error, Result};
-use crate::sync::{Condvar, Mutex};
+use crate::sync::{self, Condvar, Mutex, MutexGuard};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -10,12 +10,36 @@ use std::time::Instant;
 
 pub type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 
+/// When a batch begins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    /// Before all that have not begun.
+    First,
+    /// In order, once a thread is free.
+    InOrder,
+    /// In order, once no more than this many bytes are being read. A disk shares its rate among the reads under way, so
+    /// each further one delays those that are needed sooner.
+    Behind(usize),
+}
+
+impl Turn {
+    /// Jobs that keep a core busy, and not only a disk, gain from running side by side.
+    pub fn for_busy_jobs(self) -> Self {
+        if self == Self::First { self } else { Self::InOrder }
+    }
+}
+
 /// Jobs that succeed or fail together. Whoever waits for them helps to run them.
 pub struct Batch {
     state: Mutex<Progress>,
     finished: Condvar,
     succeeded: AtomicBool,
-    meter: Option<(Arc<Mutex<Meter>>, u64)>,
+    queue: Arc<Queue>,
+    turn: Turn,
+    /// It has begun, or was abandoned.
+    has_had_turn: AtomicBool,
+    /// What each job reads, on average; 0 if that is not metered.
+    job_bytes: usize,
 }
 
 struct Progress {
@@ -28,57 +52,29 @@ struct Progress {
     times: Option<[Instant; 2]>,
 }
 
-/// Bytes read, and the time during which any read was under way.
-#[derive(Default)]
-struct Meter {
-    running: usize,
-    since: Option<Instant>,
-    seconds: f64,
-    bytes: u64,
-}
-
-impl Meter {
-    fn change(&mut self, by: isize) {
-        let now = Instant::now();
-        if let Some(since) = self.since.replace(now).filter(|_| self.running > 0) {
-            self.seconds += (now - since).as_secs_f64();
-        }
-        self.running = self.running.saturating_add_signed(by);
-    }
-}
-
 impl Batch {
-    /// Runs one job; `false` if none was waiting.
+    /// Runs one job, and `last` if it was the last; `false` if none was waiting.
     fn run_one(&self) -> bool {
         let mut state = self.state.lock();
-        let Some(job) = state.waiting.pop_front() else { return false };
-        state.running += 1;
+        let Some(mut job) = state.waiting.pop_front() else { return false };
         let [began, _] = *state.times.get_or_insert_with(|| [Instant::now(); 2]);
-        drop(state);
-        self.meter.iter().for_each(|(meter, _)| meter.lock().change(1));
-        let panicked = |_| Err(Error::Device("a transfer panicked".into()));
-        let result = catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(panicked);
-        self.meter.iter().for_each(|(meter, _)| meter.lock().change(-1));
-
-        let mut state = self.state.lock();
-        state.running -= 1;
-        state.times = Some([began, Instant::now()]);
-        if let Err(error) = result {
-            state.cancel(error);
+        loop {
+            state.running += 1;
+            let panicked = |_| Err(Error::Device("a transfer panicked".into()));
+            let result =
+                MutexGuard::unlocked(&mut state, || catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(panicked));
+            state.running -= 1;
+            state.times = Some([began, Instant::now()]);
+            if let Err(error) = result {
+                state.cancel(error);
+            }
+            if !state.has_ended() {
+                return true;
+            }
+            let Some(last) = state.last.take() else { break };
+            job = last;
         }
-        if state.running > 0 || !state.waiting.is_empty() {
-            return true;
-        }
-        if let Some(last) = state.last.take() {
-            state.waiting.push_back(last);
-            drop(state);
-            self.run_one();
-            return true;
-        }
-        if state.error.is_none() {
-            self.meter.iter().for_each(|(meter, bytes)| meter.lock().bytes += bytes);
-            self.succeeded.store(true, Ordering::Release);
-        }
+        self.succeeded.store(state.error.is_none(), Ordering::Release);
         self.finished.notify_all();
         true
     }
@@ -97,11 +93,15 @@ impl Batch {
 
     pub fn wait(&self) -> Result<()> {
         while !self.has_succeeded() {
-            if !self.run_one() {
-                let mut state = self.state.lock();
+            let mut state = self.state.lock();
+            if state.waiting.is_empty() {
                 self.finished.wait_while(&mut state, |state| !state.has_ended());
                 return state.error.clone().map_or(Ok(()), Err);
             }
+            drop(state);
+            let mut line = self.queue.line.lock();
+            self.queue.run_one(&mut line, self);
+            self.queue.wake(&mut line);
         }
         Ok(())
     }
@@ -110,6 +110,7 @@ impl Batch {
     pub fn abandon(&self) {
         let mut state = self.state.lock();
         if !state.has_ended() {
+            self.has_had_turn.store(true, Ordering::Relaxed);
             state.cancel(Error::Device("the transfer was abandoned".into()));
             self.finished.wait_while(&mut state, |state| state.running > 0);
             self.finished.notify_all();
@@ -131,9 +132,68 @@ impl Progress {
 
 #[derive(Default)]
 struct Queue {
+    line: Mutex<Line>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Line {
     /// A batch stands here once for each of its jobs.
-    batches: Mutex<(VecDeque<Arc<Batch>>, bool)>,
-    filled: Condvar,
+    batches: VecDeque<Arc<Batch>>,
+    is_closed: bool,
+    /// Bytes that running jobs read, and since when that has been so.
+    under_way: usize,
+    since: Option<Instant>,
+    /// Bytes read, and the time during which any read was under way.
+    meter: (u64, f64),
+}
+
+impl Line {
+    fn is_next_due(&self) -> bool {
+        self.batches.front().is_some_and(|batch| match batch.turn {
+            Turn::Behind(bytes) => self.under_way <= bytes || batch.has_had_turn.load(Ordering::Relaxed),
+            Turn::First | Turn::InOrder => true,
+        })
+    }
+
+    fn set_under_way(&mut self, bytes: usize) {
+        let now = Instant::now();
+        if let Some(since) = self.since.replace(now).filter(|_| self.under_way > 0) {
+            self.meter.1 += (now - since).as_secs_f64();
+        }
+        self.under_way = bytes;
+    }
+}
+
+impl Queue {
+    fn serve(&self) {
+        sync::prefer_short_turns();
+        let mut line = self.line.lock();
+        loop {
+            self.changed.wait_while(&mut line, |line| !line.is_next_due() && !line.is_closed);
+            let Some(batch) = line.batches.pop_front() else { return };
+            self.run_one(&mut line, &batch);
+        }
+    }
+
+    fn run_one(&self, line: &mut MutexGuard<Line>, batch: &Batch) {
+        batch.has_had_turn.store(true, Ordering::Relaxed);
+        let under_way = line.under_way + batch.job_bytes;
+        line.set_under_way(under_way);
+        self.wake(line);
+        if MutexGuard::unlocked(line, || batch.run_one()) {
+            line.meter.0 += batch.job_bytes as u64;
+        }
+        let under_way = line.under_way - batch.job_bytes;
+        line.set_under_way(under_way);
+    }
+
+    /// Wakes one thread, which wakes the next in its turn.
+    fn wake(&self, line: &mut Line) {
+        if line.is_next_due() {
+            self.changed.notify_one();
+        }
+    }
 }
 
 /// Starts its threads when it is first used.
@@ -142,22 +202,15 @@ pub struct Pool {
     size: usize,
     queue: Arc<Queue>,
     threads: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
-    meter: Arc<Mutex<Meter>>,
 }
 
 impl Pool {
     pub fn new(name: &'static str, size: usize) -> Self {
-        Self { name, size, queue: Arc::default(), threads: Mutex::default(), meter: Arc::default() }
+        Self { name, size, queue: Arc::default(), threads: Mutex::default() }
     }
 
-    /// Queues `jobs`, and `last` to follow them. With `metered`, they count as reads of that many bytes.
-    pub fn submit(
-        &self,
-        mut jobs: Vec<Job>,
-        mut last: Option<Job>,
-        urgent: bool,
-        metered: Option<usize>,
-    ) -> Arc<Batch> {
+    /// Queues `jobs`, and `last` to follow them. They count as reads of `metered` bytes.
+    pub fn submit(&self, mut jobs: Vec<Job>, mut last: Option<Job>, turn: Turn, metered: usize) -> Arc<Batch> {
         if jobs.is_empty() {
             jobs.extend(last.take());
         }
@@ -166,31 +219,34 @@ impl Pool {
             state: Mutex::new(Progress { waiting: jobs.into(), running: 0, last, error: None, times: None }),
             finished: Condvar::new(),
             succeeded: AtomicBool::new(count == 0),
-            meter: metered.map(|bytes| (self.meter.clone(), bytes as u64)),
+            queue: self.queue.clone(),
+            turn,
+            has_had_turn: AtomicBool::new(false),
+            job_bytes: metered / count.max(1),
         });
         self.start();
-        let mut queue = self.queue.batches.lock();
-        for _ in 0..count {
-            if urgent {
-                queue.0.push_front(batch.clone())
-            } else {
-                queue.0.push_back(batch.clone())
-            }
-            self.queue.filled.notify_one();
+        let mut line = self.queue.line.lock();
+        for batch in std::iter::repeat_n(batch.clone(), count) {
+            if turn == Turn::First { line.batches.push_front(batch) } else { line.batches.push_back(batch) }
         }
+        self.queue.wake(&mut line);
         batch
     }
 
     /// Runs `jobs` before all others, and waits for them.
     pub fn run(&self, mut jobs: Vec<Job>) -> Result<()> {
-        if jobs.len() > 1 { self.submit(jobs, None, true, None).wait() } else { jobs.pop().map_or(Ok(()), |job| job()) }
+        if jobs.len() > 1 {
+            self.submit(jobs, None, Turn::First, 0).wait()
+        } else {
+            jobs.pop().map_or(Ok(()), |job| job())
+        }
     }
 
     /// The metered bytes and seconds since the last call.
     pub fn take_meter(&self) -> (u64, f64) {
-        let mut meter = self.meter.lock();
-        meter.change(0);
-        (std::mem::take(&mut meter.bytes), std::mem::take(&mut meter.seconds))
+        let line = &mut *self.queue.line.lock();
+        line.set_under_way(line.under_way);
+        std::mem::take(&mut line.meter)
     }
 
     fn start(&self) {
@@ -198,27 +254,18 @@ impl Pool {
         for _ in threads.len()..self.size {
             let queue = self.queue.clone();
             // A pool without threads still works, since those who wait run the jobs.
-            threads.extend(crate::sync::spawn(self.name, move || queue.serve()));
-        }
-    }
-}
-
-impl Queue {
-    fn serve(&self) {
-        loop {
-            let mut batches = self.batches.lock();
-            self.filled.wait_while(&mut batches, |(batches, closed)| batches.is_empty() && !*closed);
-            let Some(batch) = batches.0.pop_front() else { return };
-            drop(batches);
-            batch.run_one();
+            threads.extend(sync::spawn(self.name, move || queue.serve()));
         }
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        let left = std::mem::replace(&mut *self.queue.batches.lock(), (VecDeque::new(), true)).0;
-        self.queue.filled.notify_all();
+        let mut line = self.queue.line.lock();
+        line.is_closed = true;
+        let left = std::mem::take(&mut line.batches);
+        drop(line);
+        self.queue.changed.notify_all();
         left.iter().for_each(|batch| batch.abandon());
         self.threads.get_mut().drain(..).for_each(|join| join());
     }

@@ -3,8 +3,8 @@
 //! Arguments name the parts to run; the default is all but `huge`, which writes a checkpoint larger than the RAM.
 
 mod bert;
-mod contention;
 mod costs;
+mod disk;
 mod interfaces;
 mod models;
 mod race;
@@ -15,7 +15,7 @@ fn main() {
         ("costs", costs::run),
         ("interfaces", interfaces::run),
         ("models", models::run),
-        ("contention", contention::run),
+        ("disk", disk::run),
         ("huge", models::run_huge),
     ];
     for (name, run) in parts {

@@ -2,8 +2,9 @@
 
 use crate::bert::Bert;
 use crate::race::{self, Race, config};
-use flextensor::{Budget, Checkpoint, Offloadable, Runtime, offload_block};
-use flextensor_tests::{Fixture, bytes_of, median_seconds, write_raw};
+use flextensor::{Block, Budget, Checkpoint, Offloadable, Runtime, offload_block};
+use flextensor_tests::{Fixture, assert_same, bytes_of, median_seconds, medians, write_raw};
+use std::cell::LazyCell;
 use std::io::Write;
 use std::path::PathBuf;
 use tch::kind::FLOAT_CPU;
@@ -50,10 +51,13 @@ impl Mixture {
         )
     }
 
-    fn forward(&self, pass: usize) -> Tensor {
-        (0..16).fold(Tensor::ones([1, 768], FLOAT_CPU), |x, turn| {
-            let choice = (pass * 16 + turn + 1).pow(2) * 2_654_435_761 / 65_536 % 16;
-            self.0[turn / 2 * 16 + choice].forward(&x)
+    /// Without `announces`, the runtime learns of a layer's second expert only when that is called.
+    fn forward(&self, pass: usize, announces: bool) -> Tensor {
+        let choose = |turn: usize| &self.0[turn / 2 * 16 + (pass * 16 + turn + 1).pow(2) * 2_654_435_761 / 65_536 % 16];
+        (0..8).fold(Tensor::ones([1, 768], FLOAT_CPU), |x, layer| {
+            let chosen = [choose(2 * layer), choose(2 * layer + 1)];
+            let _block = announces.then(|| Block::enter("chosen", &chosen));
+            chosen.iter().fold(x, |x, expert| expert.forward(&x))
         })
     }
 }
@@ -90,12 +94,22 @@ impl UNet {
     }
 }
 
+/// Made only if a case that needs it is wanted.
+fn fixture<M: Offloadable, F: Fn(&nn::Path) -> M>(
+    construct: F,
+) -> LazyCell<Fixture<M, F>, impl FnOnce() -> Fixture<M, F>> {
+    LazyCell::new(|| Fixture::new(Device::Cpu, construct))
+}
+
 fn time<M: Offloadable, F: Fn(&nn::Path) -> M>(
-    fixture: &Fixture<M, F>,
+    fixture: &LazyCell<Fixture<M, F>, impl FnOnce() -> Fixture<M, F>>,
     (name, peer): (&str, &str),
     (share, uses): (f64, f64),
     forward: impl Fn(&M, usize) -> Tensor,
 ) {
+    if !race::is_wanted(name) {
+        return;
+    }
     let model = fixture.load_with(config(share)).unwrap();
     let race = Race { name, checkpoint: &fixture.path(), runtime: model.runtime(), uses, peer: Some(peer) };
     race.run(|pass| forward(&model, pass), |pass| forward(&fixture.plain, pass));
@@ -123,28 +137,36 @@ pub fn run() {
     }
     for depth in [1000, 10_000] {
         let (widths, name) = (vec![32; depth + 1], format!("{depth} tensors of 4 KiB"));
-        time(&Fixture::new(Device::Cpu, Chain::of(&widths)), (&name, "chain:1"), (0.25, 1.0), |model, _| {
-            model.forward(1)
-        });
+        let tiny = fixture(Chain::of(&widths));
+        for share in [1.0, 0.25] {
+            time(&tiny, (&name, "chain:1"), (share, 1.0), |model, _| model.forward(1));
+        }
     }
-    time(&Fixture::new(Device::Cpu, Mixture::new), ("Experts, 2 of 16", "mixture:1"), (0.25, 0.125), Mixture::forward);
-    let unet = Fixture::new(Device::Cpu, UNet::new);
+    let mixture = fixture(Mixture::new);
+    for (name, announces) in [("Experts, 2 of 16", false), ("Experts, both announced", true)] {
+        time(&mixture, (name, "mixture:1"), (0.25, 0.125), |model, pass| model.forward(pass, announces));
+    }
+    drop(mixture);
+    let unet = fixture(UNet::new);
     for side in [32, 128] {
         time(&unet, (&format!("UNet, {side} pixels"), &format!("unet:{side}")), (0.5, 1.0), |model, _| {
             model.forward(side)
         });
     }
     let widths = [&[1024; 31][..], &[8192, 6144], &[1024; 5]].concat();
-    let lopsided = Fixture::new(Device::Cpu, Chain::of(&widths));
+    let lopsided = fixture(Chain::of(&widths));
     time(&lopsided, ("One tensor is half", "chain:1"), (0.75, 1.0), |model, _| model.forward(1));
 
-    let odd = Fixture::new(Device::Cpu, Chain::of(&[2047; 41]));
-    let names: Vec<_> = (0..40).map(|at| format!("{at}.weight")).collect();
-    let tensors = names
-        .iter()
-        .zip(&odd.plain.0)
-        .map(|(name, layer)| (name.as_str(), "F32", layer.ws.size(), bytes_of(&layer.ws)));
-    write_raw(&odd.path(), 3, &tensors.collect::<Vec<_>>());
+    let odd = LazyCell::new(|| {
+        let odd = Fixture::new(Device::Cpu, Chain::of(&[2047; 41]));
+        let names: Vec<_> = (0..40).map(|at| format!("{at}.weight")).collect();
+        let tensors = names
+            .iter()
+            .zip(&odd.plain.0)
+            .map(|(name, layer)| (name.as_str(), "F32", layer.ws.size(), bytes_of(&layer.ws)));
+        write_raw(&odd.path(), 3, &tensors.collect::<Vec<_>>());
+        odd
+    });
     for rows in [1, 128] {
         time(&odd, (&format!("f32 at odd offsets, {rows} rows"), &format!("chain:{rows}")), (0.25, 1.0), |model, _| {
             model.forward(rows)
@@ -178,9 +200,9 @@ pub fn run_huge() {
     let expected = Chain((0..depth).map(|_| nn::Linear { ws: matrix.shallow_clone(), bs: None }).collect()).forward(1);
     let model =
         Runtime::new(config(1.0).budget(Budget::Bytes(ram / 4))).unwrap().load(&path, Chain::of(&widths)).unwrap();
-    let [first, later] =
-        [1, 5].map(|runs| median_seconds(runs, || flextensor_tests::assert_same(&model.forward(1), &expected)));
+    let pass = || median_seconds(1, || assert_same(&model.forward(1), &expected));
+    let race =
+        Race { name: "Larger than RAM", checkpoint: &path, runtime: model.runtime(), uses: 1.0, peer: Some("chain:1") };
     race::header();
-    Race { name: "Larger than RAM", checkpoint: &path, runtime: model.runtime(), uses: 1.0, peer: Some("chain:1") }
-        .print(first, later, 0.0, race::read_rate(&path));
+    race.print(pass(), medians((0..5).map(|_| race.beside_floors(pass(), 0.0))));
 }

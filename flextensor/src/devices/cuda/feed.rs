@@ -46,17 +46,12 @@ pub struct Copied {
 
 /// A copy that has been queued, or that workers will queue.
 pub struct Upload {
-    pub address: usize,
     pub batch: Option<Arc<Batch>>,
     pub events: Arc<OnceLock<Copied>>,
     pub compute: Arc<dyn super::Compute>,
 }
 
 impl Transfer for Upload {
-    fn address(&self) -> usize {
-        self.address
-    }
-
     fn wait(&self) -> Result<()> {
         self.batch.as_deref().map_or(Ok(()), Batch::wait)?;
         self.events.get().map_or(Ok(()), |copied| copied.ended.hold_back(self.compute.stream()?))
@@ -117,7 +112,8 @@ impl Feed {
     ///
     /// As for `Device::fetch`.
     pub unsafe fn start(&self, fetch: Fetch, events: &Arc<OnceLock<Copied>>) -> Result<Option<Arc<Batch>>> {
-        let Fetch { cargo, into, urgent, recurs } = fetch;
+        let Fetch { cargo, into, turn, recurs } = fetch;
+        let turn = turn.for_busy_jobs();
         let (shared, events, len) = (self.shared.clone(), events.clone(), cargo.len);
         let mirror = cargo.mirror.lock().clone();
         if let Some(mirror) = mirror {
@@ -133,7 +129,7 @@ impl Feed {
                 let _ = events.set(unsafe { shared.copy_whole(finish().span(), into.address)? });
                 Ok(())
             };
-            return Ok(Some(self.pool.submit(jobs, Some(Box::new(last)), urgent, None)));
+            return Ok(Some(self.pool.submit(jobs, Some(Box::new(last)), turn, 0)));
         }
         let job = |part| -> Job {
             let (shared, supply) = (shared.clone(), supply.clone());
@@ -147,7 +143,7 @@ impl Feed {
             let _ = events.set(Copied { began: None, ended: Arc::new(shared.stream.record(false)?) });
             Ok(())
         };
-        Ok(Some(self.pool.submit(jobs, Some(Box::new(last)), urgent, recurs.then_some(len))))
+        Ok(Some(self.pool.submit(jobs, Some(Box::new(last)), turn, if recurs { len } else { 0 })))
     }
 
     /// Jobs that fill a mirror, and what makes it the cargo's once they have.

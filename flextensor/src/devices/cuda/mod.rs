@@ -202,11 +202,11 @@ impl Device for Cuda {
         Arc::new(self.feed.lock_in_place(segment))
     }
 
-    unsafe fn fetch(&self, fetch: Fetch) -> Result<Arc<dyn Transfer>> {
+    unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)> {
         let (address, events) = (fetch.into.address, Arc::default());
         // SAFETY: passed on to the caller.
         let batch = unsafe { self.feed.start(fetch, &events)? };
-        Ok(Arc::new(Upload { address, batch, events, compute: self.compute.clone() }))
+        Ok((address, Arc::new(Upload { batch, events, compute: self.compute.clone() })))
     }
 
     unsafe fn store(&self, from: Span) -> Result<Home> {

@@ -1,14 +1,16 @@
 //! The CPU: streams from disk to RAM.
 
-use super::{Buffer, Capacity, Device, Fetch, Stamp, Traits, Transfer, host_memory};
+mod bundle;
+mod read;
+
+use super::{Buffer, Capacity, Device, Fetch, Traits, Transfer, host_memory};
 use crate::codec::{self, Isa, Shape};
 use crate::error::{Error, Result};
 use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{
-    Batch, Cargo, Extent, Gatherer, Home, HostBytes, Job, Memory, PAGE, Pool, STRETCH, Span, Spill, Supply,
-};
-use crate::sync::Mutex;
+use crate::sources::{Cargo, Home, HostBytes, Job, Memory, PAGE, Pool, Span, Spill};
 use crate::torch::{self, Rows};
+use bundle::Bundler;
+use read::Read;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -16,8 +18,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 const READERS: usize = 4;
 /// From this size on, a slot has room for the whole pages around a weight, so that it can be read straight in.
 const SMALLEST_IN_PLACE: usize = 256 << 10;
-/// Shorter reads say more about latency than about the rate.
-const SMALLEST_METERED: usize = 64 << 10;
+/// Below this size, weights are read many at a time.
+const TINY: usize = 64 << 10;
 /// Rows nearer to each other than this are fetched by one read.
 const ROW_GAP: usize = 32 << 10;
 
@@ -31,7 +33,7 @@ pub fn poison_evicted_memory() {
 pub struct Cpu {
     traits: Traits,
     pool: Pool,
-    gatherer: Mutex<Gatherer>,
+    bundler: Bundler,
     spill: Spill,
 }
 
@@ -47,67 +49,18 @@ impl Buffer for Arc<dyn HostBytes> {
     }
 }
 
-struct Read {
-    address: usize,
-    /// `None` if it was done at once.
-    batch: Option<Arc<Batch>>,
-}
-
-impl Transfer for Read {
-    fn address(&self) -> usize {
-        self.address
-    }
-
-    fn wait(&self) -> Result<()> {
-        self.batch.as_deref().map_or(Ok(()), Batch::wait)
-    }
-
-    fn has_arrived(&self) -> bool {
-        self.batch.as_deref().is_none_or(Batch::has_succeeded)
-    }
-
-    fn abandon(&self) {
-        self.batch.iter().for_each(|batch| batch.abandon());
-    }
-
-    fn times(&self) -> Option<[Stamp; 2]> {
-        self.batch.as_ref()?.times().map(|times| times.map(Stamp::Host))
-    }
-}
-
 impl Cpu {
     pub fn new(spill: Spill) -> Self {
         let traits = Traits {
             model: "cpu".into(),
             source: "disk",
-            link: Link { rate: 5e9, latency: 15e-6, gathered_rate: 4e9, slack: 2e-3 },
+            link: Link { rate: 5e9, latency: 15e-6, gathered_rate: 4e9, slack: 0.5e-3 },
             compute_rate: 20e9,
             unpacking: Unpacking { rate: 11e9 * f64::from(tch::get_num_threads().clamp(1, 6)), latency: 10e-6 },
             interference: 0.1,
         };
-        Self { traits, pool: Pool::new("flextensor-read", READERS), gatherer: Mutex::default(), spill }
+        Self { traits, pool: Pool::new("flextensor-read", READERS), bundler: Bundler::new(), spill }
     }
-}
-
-/// Jobs that read the pages around an extent into `into`, and where its bytes then start; `None` if they would not fit
-/// or would be misaligned.
-fn read_in_place(extent: &Extent, cargo: &Cargo, into: Span) -> Option<(Vec<Job>, usize)> {
-    let skew = extent.offset as usize % PAGE;
-    let (start, needed) = (into.address.next_multiple_of(PAGE), skew + cargo.len);
-    let pages = Span { address: start, len: needed.next_multiple_of(PAGE) };
-    if extent.conversion.is_some()
-        || !skew.is_multiple_of(cargo.alignment)
-        || start + pages.len > into.address + into.len
-    {
-        return None;
-    }
-    let job = |at: usize| -> Job {
-        let (extent, part) = (extent.clone(), pages.part(at, STRETCH.min(pages.len - at)));
-        let offset = extent.offset - skew as u64 + at as u64;
-        // SAFETY: the jobs' parts are disjoint, and `fetch`'s caller leaves the memory to them.
-        Box::new(move || extent.file.read(offset, unsafe { part.as_mut() }, part.len.min(needed - at)))
-    };
-    Some(((0..pages.len).step_by(STRETCH).map(job).collect(), start + skew))
 }
 
 impl Device for Cpu {
@@ -133,24 +86,15 @@ impl Device for Cpu {
         Some(Box::new(cargo.mirror.lock().clone().filter(|mirror| mirror.is_shared())?))
     }
 
-    unsafe fn fetch(&self, Fetch { cargo, into, urgent, recurs }: Fetch) -> Result<Arc<dyn Transfer>> {
-        let (supply, len) = (cargo.supply(), cargo.len);
-        if let Supply::Stored(Home::File(extent)) = &supply
-            // SAFETY: the caller leaves the memory to us. A failure here comes again in the background, and is reported.
-            && self.gatherer.lock().read(extent, unsafe { into.part(0, len).as_mut() }).unwrap_or(false)
-        {
-            return Ok(Arc::new(Read { address: into.address, batch: None }));
+    unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)> {
+        let Fetch { cargo, into, .. } = fetch;
+        if cargo.len < TINY {
+            // SAFETY: passed on to the caller.
+            return Ok((into.address, unsafe { self.bundler.add(cargo, into.part(0, cargo.len)) }));
         }
-        let in_place = match &supply {
-            Supply::Stored(Home::File(extent)) if recurs => read_in_place(extent, cargo, into),
-            _ => None,
-        };
         // SAFETY: passed on to the caller.
-        let (jobs, address) = in_place.unwrap_or_else(|| (unsafe { supply.jobs(into.part(0, len)) }, into.address));
-        Ok(Arc::new(Read {
-            address,
-            batch: Some(self.pool.submit(jobs, None, urgent, (len >= SMALLEST_METERED).then_some(len))),
-        }))
+        let read = unsafe { Read::start(&self.pool, fetch) };
+        Ok((read.address, Arc::new(read)))
     }
 
     unsafe fn store(&self, from: Span) -> Result<Home> {
