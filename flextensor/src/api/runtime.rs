@@ -102,10 +102,10 @@ impl Runtime {
         DataFile::open(path, self.0.caching, self.0.throttle.clone())
     }
 
-    /// Takes over tensors outside any model. Parked ones leave the device.
-    pub(super) fn admit(&self, inventory: &Inventory, parks: bool) -> Result<()> {
+    /// Takes over tensors outside any model. Stashed ones leave the device.
+    pub(super) fn admit(&self, inventory: &Inventory, is_stashed: bool) -> Result<()> {
         if self.is_enabled() {
-            self.adopter().admit(inventory, parks)
+            self.adopter().admit(inventory, is_stashed)
         } else {
             model::release(inventory, self.0.device)
         }

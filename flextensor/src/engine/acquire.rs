@@ -1,15 +1,10 @@
-//! What happens around each operator, and on entering a block.
+//! What happens around each operator.
 
 use super::hold::{Attempt, Operand, Preparation};
-use super::order::{Hint, MOST_HINTS};
-use super::recorder::Times;
 use super::{Engine, State};
-use crate::devices::Stamp;
 use crate::error::Result;
 use crate::sync::MutexGuard;
 use crate::torch::{Keeper, Rows, Use};
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 impl Operand for Use {
     fn id(&self) -> usize {
@@ -62,7 +57,8 @@ impl Engine {
         let is_ready = |id: usize| {
             state.store.weights[id].spot.as_ref().is_some_and(|spot| spot.transfer.is_none() && spot.packed.is_none())
         };
-        let is_quiet = state.holders == 0 && !state.steering.review_is_due && !state.steering.allowance.is_due();
+        let is_quiet =
+            state.holders == 0 && !state.steering.schedule.review_is_due && !state.steering.allowance.is_due();
         if is_quiet && !state.recorder.is_timing && operands.iter().map(Operand::id).all(is_ready) {
             state.store.share(operands)?;
             state.holders += 1;
@@ -136,120 +132,6 @@ impl Engine {
         }
         self.changed.notify_all();
     }
-
-    /// Notes the uses. `false` if they only repeat the last, which makes them part of that step.
-    fn observe(&self, state: &mut State, operands: &[impl Operand]) -> bool {
-        let ids = || operands.iter().map(Operand::id);
-        let first = ids().find(|&id| !state.store.weights[id].label.is_loose).or_else(|| ids().next());
-        // A model of one operator repeats all the time, and has no order to learn.
-        if std::mem::replace(&mut state.last_used, first) == first
-            || first.is_some_and(|id| state.store.weights[id].is_repeated)
-        {
-            return false;
-        }
-        let mut is_step = false;
-        for id in ids() {
-            let weights = state.store.weights.count();
-            let weight = &mut state.store.weights[id];
-            weight.uses = weight.uses.saturating_add(1);
-            let (model, is_young) = ((!weight.label.is_loose).then_some(weight.model), weight.is_young());
-            let on_demand = weight.label.on_demand || is_young || weight.keepers > 0;
-            is_step |= !is_young;
-            if std::mem::take(&mut weight.label.by_rows) {
-                state.window.reset(&mut state.store);
-            }
-            if !is_young && let Some(ended) = state.recorder.observe(id, model) {
-                let was_timing = state.recorder.is_timing;
-                state.steering.end_pass(ended, &mut state.recorder, &mut state.store);
-                state.recorder.is_timing = state.steering.wants_timing();
-                if was_timing && !state.recorder.is_timing {
-                    self.save_profiles(state, None);
-                }
-            }
-            if state.is_at_rest() {
-                continue;
-            } else if state.order.observe(id, on_demand, weights) {
-                state.window.advance(&mut state.store);
-            } else if !on_demand || state.store.weights[id].wanted > 0 {
-                state.window.reset(&mut state.store);
-            }
-        }
-        let is_unsure = state.recorder.passes == 0 || (state.store.ring.len > 0 && !state.order.is_sure());
-        self.wants_hints.store(is_unsure || (state.has_on_demand && state.store.ring.len > 0), Ordering::Relaxed);
-        is_step
-    }
-
-    fn record(
-        &self,
-        state: &mut State,
-        operands: &[impl Operand],
-        prepared: &Preparation,
-        asked: Stamp,
-        arrived: Option<Stamp>,
-    ) {
-        for id in operands.iter().map(Operand::id).filter(|&id| !state.store.weights[id].is_young()) {
-            let transfer = prepared.transfers.iter().find(|(fetched, _)| *fetched == id);
-            let bytes = transfer.and(state.store.weights[id].cargo()).map_or(0, |cargo| cargo.len as u64);
-            state.recorder.visit(id, bytes, transfer.and_then(|(_, transfer)| transfer.times()));
-        }
-        let began = if prepared.is_empty() { asked.clone() } else { self.device.stamp() };
-        state.recorder.set_times(Times {
-            asked,
-            arrived,
-            began,
-            ended: None,
-            unpacked_bytes: prepared.unpacked_bytes(),
-        });
-    }
-
-    pub fn wants_hints(&self) -> bool {
-        self.wants_hints.load(Ordering::Relaxed)
-    }
-
-    /// A block is about to use `ids`, in this order, and will choose among `on_demand`. Returns what to pass to
-    /// `leave_block`, if anything.
-    pub fn enter_block(&self, name: &str, ids: &[usize], on_demand: &[usize]) -> Option<u64> {
-        let state = &mut *self.state.lock();
-        // A tensor behind a lock may have been dropped since the block saw it.
-        if ids.iter().chain(on_demand).any(|&id| state.store.weights.get(id).is_none()) {
-            return None;
-        }
-        if on_demand.iter().any(|&id| !state.store.weights[id].label.on_demand) {
-            on_demand.iter().for_each(|&id| state.store.weights[id].label.on_demand = true);
-            state.has_on_demand = true;
-            state.order.withdraw(|hint| state.store.weights.get(hint.id).is_some_and(|weight| weight.label.on_demand));
-            state.reset_window();
-        }
-        // Only the block of a chosen module has nothing but such weights. Any other has yet to choose.
-        let is_chosen = ids.iter().all(|&id| state.store.weights[id].label.on_demand);
-        state.block_entries += 1;
-        let (entry, is_sure) = (state.block_entries, state.order.is_sure());
-        if ids.iter().any(|&id| state.store.weights[id].block.as_ref().is_none_or(|(_, size)| *size > ids.len())) {
-            state.name_block(name, ids);
-        }
-        let mut seen = rustc_hash::FxHashSet::default();
-        let hint = |&id: &usize| {
-            let label = &state.store.weights[id].label;
-            (!label.by_rows && (if label.on_demand { is_chosen } else { !is_sure }) && seen.insert(id))
-                .then_some(Hint { id, entry, on_demand: label.on_demand })
-        };
-        let hints: Vec<_> = ids.iter().filter_map(hint).take(MOST_HINTS).collect();
-        if hints.is_empty() {
-            return None;
-        }
-        state.order.announce(&hints);
-        state.reset_window();
-        state.prefetch();
-        Some(entry)
-    }
-
-    pub fn leave_block(&self, entry: u64) {
-        let state = &mut *self.state.lock();
-        if state.order.withdraw(|hint| hint.entry == entry) {
-            state.reset_window();
-            state.prefetch();
-        }
-    }
 }
 
 impl State {
@@ -260,11 +142,11 @@ impl State {
     }
 
     /// Everything is resident and has been used, so there is nothing to predict.
-    fn is_at_rest(&self) -> bool {
-        self.store.ring.len == 0 && self.steering.timed_left == 0 && self.recorder.passes > 1
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.store.ring.len == 0 && self.steering.schedule.timed_left == 0 && self.recorder.passes > 1
     }
 
-    fn reset_window(&mut self) {
+    pub(super) fn reset_window(&mut self) {
         self.window.reset(&mut self.store);
     }
 
@@ -296,59 +178,5 @@ impl State {
         self.store.bind(operands);
         self.holders += 1;
         Ok(true)
-    }
-
-    /// Changes the plan if that is due and nothing is held.
-    fn steer(&mut self) -> Result<()> {
-        if self.holders > 0 {
-            return Ok(());
-        }
-        let has_shrunk = self.steering.allowance.is_due() && self.steering.poll_memory(&mut self.store)?;
-        if has_shrunk || (self.steering.review_is_due && self.steering.review(&mut self.store, None)?) {
-            self.reset_window();
-            self.recorder.stop_timing();
-            self.steering.is_settling = true;
-        }
-        Ok(())
-    }
-
-    pub(super) fn replan(&mut self) -> Result<()> {
-        self.reset_window();
-        self.steering.replan(&mut self.store, |_, _| {})
-    }
-
-    /// Makes a plan in which these weights fit together.
-    pub(super) fn plan_for(&mut self, group: Vec<usize>) -> Result<()> {
-        self.steering.knowledge.groups.push(group);
-        // The group is forgotten if it cannot fit, so that the operators that do fit go on working.
-        self.replan().inspect_err(|_| drop(self.steering.knowledge.groups.pop()))
-    }
-
-    fn plan_for_operator(&mut self, operands: &[impl Operand]) -> Result<()> {
-        let ids = || operands.iter().map(Operand::id);
-        ids().for_each(|id| self.store.weights[id].label.by_rows = false);
-        self.plan_for(ids().collect()).inspect_err(|_| {
-            // Later plans need no room for a weight that has never had any.
-            for id in ids() {
-                let weight = &mut self.store.weights[id];
-                weight.label.by_rows = !weight.choice.resident && weight.label.len > self.store.ring.len;
-            }
-        })
-    }
-
-    /// Files weights under a block, which goes by the path that they share.
-    fn name_block(&mut self, name: &str, ids: &[usize]) {
-        let mut paths = ids.iter().map(|&id| self.store.weights[id].label.name.split('.'));
-        let mut shared: Vec<_> = paths.next().into_iter().flatten().collect();
-        shared.pop();
-        for path in paths {
-            shared.truncate(path.zip(&shared).take_while(|(segment, shared)| segment == *shared).count());
-        }
-        let path = shared.join(".");
-        let block: Arc<str> = if path.is_empty() { name.into() } else { format!("{path}: {name}").into() };
-        for &id in ids {
-            let known = &mut self.store.weights[id].block;
-            *known = known.take().filter(|(_, size)| *size <= ids.len()).or_else(|| Some((block.clone(), ids.len())));
-        }
     }
 }

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::planner::{Choice, Placement};
 
 impl Engine {
-    /// Takes over tensors, as `register` does. Those that are labelled `by_rows` leave the device, and may be of any size.
+    /// Takes over tensors, as `register` does. Dormant ones leave the device, and may be of any size.
     pub fn admit(&self, tensors: Vec<(Label, Contents)>) -> Result<Vec<usize>> {
         let state = &mut *self.idle();
         if std::mem::take(&mut state.has_lost_weights) {
@@ -27,22 +27,22 @@ impl Engine {
     /// Keeps weights resident until as many calls of `let_stream`. After an error nothing has changed.
     pub fn keep_resident(&self, ids: &[usize]) -> Result<()> {
         let state = &mut *self.idle();
-        ids.iter().for_each(|&id| state.store.weights[id].keepers += 1);
+        ids.iter().for_each(|&id| state.store.weights[id].resident_requests += 1);
         let mut load = || {
             if ids.iter().any(|&id| !state.store.weights[id].choice.resident) {
                 state.replan()?;
             }
             state.store.load(ids, |_, _| {})
         };
-        load().inspect_err(|_| ids.iter().for_each(|&id| state.store.weights[id].keepers -= 1))
+        load().inspect_err(|_| ids.iter().for_each(|&id| state.store.weights[id].resident_requests -= 1))
     }
 
     pub fn let_stream(&self, ids: &[usize]) {
         let state = &mut *self.state.lock();
         for &id in ids {
-            state.store.weights[id].keepers = state.store.weights[id].keepers.saturating_sub(1);
+            state.store.weights[id].resident_requests = state.store.weights[id].resident_requests.saturating_sub(1);
         }
-        state.steering.review_is_due = true;
+        state.steering.schedule.review_is_due = true;
     }
 }
 
@@ -57,12 +57,12 @@ impl State {
     fn place(&mut self, ids: &[usize]) -> Result<()> {
         let mut needs_plan = false;
         for &id in ids {
-            let Label { len, by_rows, fixed, .. } = self.store.weights[id].label;
+            let Label { len, is_dormant, fixed, .. } = self.store.weights[id].label;
             let size = self.store.device.size(len);
-            if !by_rows && self.make_spare(size.kept)? {
+            if !is_dormant && self.make_spare(size.kept)? {
                 self.choose(id, Choice { resident: true, packed: false });
                 self.newcomers.insert(self.store.weights[id].model, id);
-            } else if fixed == Some(Placement::Resident) || (!by_rows && size.slot > self.store.ring.len as u64) {
+            } else if fixed == Some(Placement::Resident) || (!is_dormant && size.slot > self.store.ring.len as u64) {
                 needs_plan = true;
             } else {
                 self.store.evict(id)?;

@@ -6,15 +6,21 @@
 
 mod acquire;
 mod allowance;
-mod arena;
+
+mod blocks;
+mod history;
 mod hold;
 mod loose;
 mod models;
+mod observe;
 mod order;
 mod packer;
 mod prefetch;
 mod recorder;
 mod repeat;
+mod replan;
+mod ring;
+mod schedule;
 mod sharing;
 mod snapshot;
 mod steering;
@@ -153,17 +159,17 @@ impl Engine {
 
     pub fn pause_profiling(&self, is_paused: bool) {
         let State { steering, recorder, .. } = &mut *self.state.lock();
-        steering.is_paused = is_paused;
+        steering.schedule.is_paused = is_paused;
         recorder.restart();
-        recorder.is_timing = steering.wants_timing();
+        recorder.is_timing = steering.schedule.wants_timing();
     }
 
     pub fn clear_profile(&self) {
         let State { steering, recorder, .. } = &mut *self.state.lock();
         steering.knowledge.profile = Default::default();
-        steering.timed_left = self.settings.discovery_iters + self.settings.profiling_iters;
+        steering.schedule.timed_left = self.settings.discovery_iters + self.settings.profiling_iters;
         recorder.restart();
-        recorder.is_timing = steering.wants_timing();
+        recorder.is_timing = steering.schedule.wants_timing();
     }
 
     /// Where a weight can be read without room on the device. `None` if the device has its only copy.

@@ -52,7 +52,10 @@ impl Engine {
         let stored = profile.as_ref().and_then(|profile| self.read_profile(state, profile, segment.as_deref(), &ids));
         let is_profiled = stored.is_some();
         let steps = stored.unwrap_or_else(|| self.guess(state, &ids));
-        state.order.declare(steps.iter().map(|step| step.item).filter(|&id| !state.store.weights[id].label.on_demand));
+        state
+            .order
+            .history
+            .declare(steps.iter().map(|step| step.item).filter(|&id| !state.store.weights[id].label.on_demand));
         state.steering.knowledge.declared.extend(steps);
         let allowance = state.steering.allowance.clone();
         if let Err(error) = self.settle(state, &ids, is_profiled, progress) {
@@ -65,9 +68,9 @@ impl Engine {
         if !ids.is_empty() {
             state.models.push(Model { serial, weights: ids.len(), profile, segment });
         }
-        state.steering.timed_left =
+        state.steering.schedule.timed_left =
             self.settings.profiling_iters + if is_profiled { 0 } else { self.settings.discovery_iters };
-        state.recorder.is_timing = state.steering.wants_timing();
+        state.recorder.is_timing = state.steering.schedule.wants_timing();
         self.wants_hints.store(true, Ordering::Relaxed);
         if is_profiled {
             state.prefetch();
@@ -76,7 +79,7 @@ impl Engine {
     }
 
     pub(super) fn guess(&self, state: &State, ids: &[usize]) -> Vec<Step> {
-        let labels = ids.iter().map(|&id| (id, &state.store.weights[id].label)).filter(|(_, label)| !label.by_rows);
+        let labels = ids.iter().map(|&id| (id, &state.store.weights[id].label)).filter(|(_, label)| !label.is_dormant);
         labels
             .map(|(item, label)| Step { item, compute: label.len as f64 / self.device.traits().compute_rate })
             .collect()
@@ -142,7 +145,7 @@ impl Engine {
                 let profile = &mut state.steering.knowledge.profile;
                 stored.link_bytes_per_second.into_iter().for_each(|rate| profile.link.set(rate));
                 stored.unpack_bytes_per_second.into_iter().for_each(|rate| profile.unpacking.set(rate));
-                steps.iter().for_each(|step| state.store.weights[step.item].label.by_rows = false);
+                steps.iter().for_each(|step| state.store.weights[step.item].label.is_dormant = false);
                 state.store.counters.profiles_loaded += 1;
                 Some(steps)
             }
@@ -207,7 +210,7 @@ impl Engine {
         if state.models[at].weights == 0 {
             state.models.swap_remove(at);
             // The others may have its room.
-            state.steering.review_is_due = !state.models.is_empty();
+            state.steering.schedule.review_is_due = !state.models.is_empty();
             if state.models.is_empty() {
                 state.steering.packer.iter_mut().for_each(super::Packer::stop);
             }

@@ -13,23 +13,32 @@ pub struct Packer {
     pool: Pool,
     pub cache: Option<Cache>,
     batch: Option<Arc<Batch>>,
+    /// Passes after which it is waited for.
+    patience: u64,
     outcomes: Arc<Mutex<Vec<Outcome>>>,
 }
 
 impl Packer {
     pub fn new(cache: Option<Cache>) -> Self {
         let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get() / 2).clamp(2, 8);
-        Self { pool: Pool::new("flextensor-pack", threads), cache, batch: None, outcomes: Arc::default() }
+        Self {
+            pool: Pool::new("flextensor-pack", threads),
+            cache,
+            batch: None,
+            patience: u64::MAX,
+            outcomes: Arc::default(),
+        }
     }
 
     pub fn is_busy(&self) -> bool {
         self.batch.is_some()
     }
 
-    /// Starts on every weight that could be packed and has not been tried.
-    pub fn start(&mut self, weights: &Weights) {
+    /// Starts on every weight that could be packed and has not been tried, for at most `patience` passes.
+    pub fn start(&mut self, weights: &Weights, patience: u64) {
+        self.patience = patience;
         let jobs = weights.iter().filter(|(_, weight)| weight.packed.is_none()).filter_map(|(id, weight)| {
-            let (layout, raw) = weight.label.layout.filter(|_| !weight.label.by_rows).zip(weight.raw.clone())?;
+            let (layout, raw) = weight.label.layout.filter(|_| !weight.label.is_dormant).zip(weight.raw.clone())?;
             let (cache, outcomes) = (self.cache.clone(), self.outcomes.clone());
             Some(Box::new(move || {
                 // A weight that cannot be read stays raw, and the operator that needs it reports why.
@@ -48,6 +57,15 @@ impl Packer {
     pub fn stop(&mut self) {
         self.batch.take().iter().for_each(|batch| batch.abandon());
         self.outcomes.lock().clear();
+    }
+
+    /// As `collect`.
+    pub fn end_pass(&mut self, weights: &mut Weights) -> bool {
+        self.patience = self.patience.saturating_sub(1);
+        if self.patience == 0 {
+            self.wait();
+        }
+        self.collect(weights)
     }
 
     /// Hands the forms over once all are ready, so that the plan changes once. Says whether it did.

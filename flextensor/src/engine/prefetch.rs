@@ -37,7 +37,7 @@ impl Window {
         {
             let weight = store.weights.get(id).filter(|weight| match evidence {
                 Evidence::Announced => true,
-                Evidence::Repeated => !weight.label.on_demand && !weight.label.by_rows,
+                Evidence::Repeated => !weight.label.on_demand && !weight.label.is_dormant,
                 Evidence::Doubted => false,
             });
             let marked = weight.map(|_| id);

@@ -52,7 +52,7 @@ impl Engine {
             let state = &mut *self.state.lock();
             for Use { id, .. } in uses {
                 let weight = &mut state.store.weights[*id];
-                if !weight.label.is_loose && !weight.label.by_rows && !weight.is_repeated {
+                if !weight.label.is_loose && !weight.label.is_dormant && !weight.is_repeated {
                     weight.is_repeated = true;
                     kept.push((self.share(), *id));
                 }

@@ -65,7 +65,7 @@ impl Engine {
             let (weight, Some(offset)) = (&mut state.store.weights[*id], *offset) else { continue };
             weight.set_home(Home::Memory(Arc::new(Part { segment: whole.clone(), offset, len: weight.label.len })));
             // A packed copy would be this process's own, which only a GPU's memory is anyway.
-            (weight.is_shared, weight.stays) = (true, is_writable);
+            weight.stays = is_writable;
             weight.label.layout.take_if(|_| is_writable);
         }
         Ok(Some(segment))

@@ -46,7 +46,7 @@ impl State {
             weight_bytes: sum(&|weight| Some(weight.label.len)),
             resident_weight_bytes: sum(&|weight| weight.choice.resident.then_some(weight.label.len)),
             packed_weight_bytes: sum(&|weight| weight.choice.packed.then_some(weight.label.len)),
-            shared_weight_bytes: sum(&|weight| weight.is_shared.then_some(weight.label.len)),
+            shared_weight_bytes: sum(&|weight| weight.is_shared().then_some(weight.label.len)),
             resident_bytes: sum(&own),
             ring_bytes: store.ring.len as u64,
             scratch_bytes: store.scratch.len as u64,

@@ -1,22 +1,18 @@
-//! Decides when to measure, when to plan, and whether a better plan is worth changing to.
+//! Makes plans, and decides whether a better one is worth changing to.
 
 use super::allowance::Allowance;
 use super::packer::{self, Packer};
 use super::recorder::{Ended, Recorder};
+use super::schedule::Schedule;
 use super::store::Store;
 use super::weight::Weight;
 use super::workload::{Knowledge, Packing, too_small};
 use crate::error::Result;
 use crate::planner::{self, Choice, Placement, Plan, Workload};
-use crate::profile::differ;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-/// A workload is expected to last this many times as long as it has so far.
-const HORIZON: f64 = 16.0;
 /// A new plan must be predicted to save this share of the time; more if the order is irregular.
 const LEAST_GAIN: (f64, f64) = (0.03, 0.10);
-/// Planning may take this share of the time, once the first passes are over.
-const PLANNING_SHARE: f64 = 0.02;
 /// Bytes a second at which a weight is surveyed or packed by all the threads that do so, roughly.
 const PACKING_RATE: f64 = 6e9;
 
@@ -28,28 +24,8 @@ pub struct Steering {
     pub max_slowdown: Option<f64>,
     /// `None` if packing is off.
     pub packer: Option<Packer>,
-    /// Passes after which a survey that is under way is waited for.
-    survey_patience: u64,
+    pub schedule: Schedule,
     pub notes: Vec<String>,
-    /// How many passes are timed after a change, and how many of those are left.
-    pub passes_to_time: u32,
-    pub timed_left: u32,
-    pub is_paused: bool,
-    /// The pass under way is loading weights for a better plan, so its times say nothing.
-    pub is_settling: bool,
-    /// The last pass, timed or not.
-    last: Option<Ended>,
-    /// Passes of the current workload so far, and the count at which the plan is next reviewed.
-    age: u64,
-    next_review: u64,
-    /// Better plans found for the current workload. Each makes the next less credible, so noise cannot flip the plan.
-    changes: u32,
-    pub review_is_due: bool,
-    /// The order of the current workload, and how many reviews it may have whatever they cost.
-    order: u64,
-    free_reviews: u32,
-    planning_time: Duration,
-    made: Instant,
 }
 
 impl Steering {
@@ -60,48 +36,22 @@ impl Steering {
             plan: Plan::default(),
             max_slowdown,
             packer,
-            survey_patience: u64::MAX,
+            schedule: Schedule::new(passes_to_time),
             notes: Vec::new(),
-            passes_to_time,
-            timed_left: 0,
-            is_paused: false,
-            is_settling: false,
-            last: None,
-            age: 0,
-            next_review: 1,
-            changes: 0,
-            review_is_due: false,
-            order: 0,
-            free_reviews: 3,
-            planning_time: Duration::ZERO,
-            made: Instant::now(),
         }
-    }
-
-    pub fn wants_timing(&self) -> bool {
-        !self.is_paused && self.timed_left > 0
     }
 
     pub fn end_pass(&mut self, pass: Ended, recorder: &mut Recorder, store: &mut Store) {
-        if std::mem::take(&mut self.is_settling) {
+        if std::mem::take(&mut self.schedule.is_settling) {
             store.device.take_link_time();
             return;
         }
-        let has_changed = |last: &Ended| last.order != pass.order || differ(last.seconds, pass.seconds);
-        if recorder.is_timing {
-            self.timed_left = self.timed_left.saturating_sub(1);
-        }
-        // A model that is wholly resident gains nothing from being timed again.
-        if self.last.as_ref().is_some_and(has_changed) && self.plan.ring > 0 {
-            self.timed_left = self.timed_left.max(self.passes_to_time);
-        }
-        self.last = Some(pass);
-        self.age += 1;
+        self.schedule.end_pass(pass, recorder.is_timing, self.plan.ring > 0);
         let is_surveying = self.packer.as_ref().is_some_and(Packer::is_busy);
-        if recorder.is_timing || self.age >= self.next_review || is_surveying {
+        if recorder.is_timing || self.schedule.is_review_round() || is_surveying {
             let (bytes, seconds) = store.device.take_link_time();
             // A survey shares the link, and would make it seem slower than it is.
-            if !is_surveying && !self.is_paused {
+            if !is_surveying && !self.schedule.is_paused {
                 self.knowledge.profile.link.add(bytes, seconds);
             }
         }
@@ -109,20 +59,11 @@ impl Steering {
             self.knowledge.declared.clear();
             let order = timed.order;
             if self.knowledge.profile.add(timed) {
-                // Times may seem new through noise, again and again. A new order is always worth a review.
-                self.free_reviews =
-                    self.free_reviews.max(u32::from(std::mem::replace(&mut self.order, order) != order));
-                (self.age, self.next_review, self.changes) = (1, 1, 0);
+                self.schedule.begin_workload(order);
             }
         }
-        self.survey_patience = self.survey_patience.saturating_sub(1);
-        self.packer.iter().filter(|_| self.survey_patience == 0).for_each(Packer::wait);
-        let has_forms = self.packer.as_mut().is_some_and(|packer| packer.collect(&mut store.weights));
-        let has_time = self.free_reviews > 0 || self.planning_time < self.made.elapsed().mul_f64(PLANNING_SHARE);
-        if has_forms || store.streams_trained || (self.age >= self.next_review && has_time && !self.is_paused) {
-            self.next_review = self.age + (self.age / 2).max(1);
-            self.review_is_due = true;
-        }
+        let has_forms = self.packer.as_mut().is_some_and(|packer| packer.end_pass(&mut store.weights));
+        self.schedule.consider_review(has_forms || store.streams_trained);
     }
 
     /// The plan for a budget, by the user's aim.
@@ -160,8 +101,7 @@ impl Steering {
         );
         store.counters.plans += 1;
         self.plan = plan;
-        // The next passes show what the new plan costs.
-        self.timed_left = self.timed_left.max(self.passes_to_time.min(3));
+        self.schedule.begin_plan();
         Ok(())
     }
 
@@ -176,14 +116,14 @@ impl Steering {
         if must_shrink {
             self.replan(store, |_, _| {})?;
         }
-        self.review_is_due |= !must_shrink;
+        self.schedule.review_is_due |= !must_shrink;
         Ok(must_shrink)
     }
 
     /// Changes to a better plan if that pays within `passes`, or else within the workload's expected life. Says whether
     /// it did. No operator may hold anything.
     pub fn review(&mut self, store: &mut Store, passes: Option<f64>) -> Result<bool> {
-        (self.review_is_due, store.streams_trained) = (false, false);
+        (self.schedule.review_is_due, store.streams_trained) = (false, false);
         let streams = self.plan.ring > 0
             || self.plan.scratch > 0
             || store.weights.iter().any(|(_, weight)| !weight.choice.resident);
@@ -192,41 +132,43 @@ impl Steering {
         }
         let began = Instant::now();
         let (workload, period) = self.knowledge.workload(store, Packing::Ready);
-        let periods = passes.unwrap_or(HORIZON * self.age as f64) / period as f64;
+        let periods = passes.unwrap_or(self.schedule.passes_to_come()) / period as f64;
         let Ok(plan) = self.plan_for(store, &workload, self.allowance.bytes.max(self.plan.peak)) else {
             return Ok(false);
         };
         let now = planner::pass_seconds(&workload, &self.plan.choices, self.plan.ring);
-        let least_gain = now * if self.knowledge.profile.is_irregular() { LEAST_GAIN.1 } else { LEAST_GAIN.0 };
-        let (gain, least_gain) = (now - plan.seconds, least_gain * f64::from(1 + self.changes.min(5)));
-        let is_rescued =
-            |(id, weight): (usize, &Weight)| weight.stays && !weight.choice.resident && plan.choices[id].resident;
-        let all_stay = || store.weights.iter().all(|(id, weight)| !weight.stays || plan.choices[id].resident);
-        let is_better = match self.max_slowdown {
-            _ if store.weights.iter().any(is_rescued) && all_stay() => true,
-            Some(slowdown) if now <= workload.compute_seconds() * (1.0 + slowdown) => {
-                plan.peak < self.plan.peak / 16 * 15
-            }
-            Some(slowdown) if plan.seconds <= workload.compute_seconds() * (1.0 + slowdown) => true,
-            _ => gain > least_gain && gain * periods > self.cost_of_changing(store, &workload, &plan),
-        };
+        let is_better = self.is_better(store, &workload, &plan, now, periods);
         tracing::trace!(
             now,
             best = plan.seconds,
             compute = workload.compute_seconds(),
             link = workload.link.rate,
             unpack = workload.unpacking.rate,
-            age = self.age,
             "reviewed the plan"
         );
         self.consider_packing(store, &workload, plan.seconds.min(now), periods);
-        self.free_reviews = self.free_reviews.saturating_sub(1);
-        self.planning_time += began.elapsed();
+        self.schedule.end_review(began.elapsed(), is_better);
         if is_better {
-            self.changes += 1;
             self.adopt(store, plan, |_, _| {})?;
         }
         Ok(is_better)
+    }
+
+    /// Whether `plan` beats the one in force, whose period takes `now`, over so many periods.
+    fn is_better(&self, store: &Store, workload: &Workload, plan: &Plan, now: f64, periods: f64) -> bool {
+        let share = if self.knowledge.profile.is_irregular() { LEAST_GAIN.1 } else { LEAST_GAIN.0 };
+        let (gain, least_gain) = (now - plan.seconds, now * share * self.schedule.doubt());
+        let is_rescued =
+            |(id, weight): (usize, &Weight)| weight.stays && !weight.choice.resident && plan.choices[id].resident;
+        let all_stay = || store.weights.iter().all(|(id, weight)| !weight.stays || plan.choices[id].resident);
+        match self.max_slowdown {
+            _ if store.weights.iter().any(is_rescued) && all_stay() => true,
+            Some(slowdown) if now <= workload.compute_seconds() * (1.0 + slowdown) => {
+                plan.peak < self.plan.peak / 16 * 15
+            }
+            Some(slowdown) if plan.seconds <= workload.compute_seconds() * (1.0 + slowdown) => true,
+            _ => gain > least_gain && gain * periods > self.cost_of_changing(store, workload, plan),
+        }
     }
 
     fn cost_of_changing(&self, store: &Store, workload: &Workload, plan: &Plan) -> f64 {
@@ -245,7 +187,7 @@ impl Steering {
     fn consider_packing(&mut self, store: &mut Store, ready: &Workload, seconds: f64, periods: f64) {
         let Some(packer) = self.packer.as_ref().filter(|packer| !packer.is_busy()) else { return };
         let untried = store.weights.iter().map(|(_, weight)| weight).filter(|weight| {
-            weight.label.layout.is_some() && !weight.label.by_rows && weight.packed.is_none() && weight.raw.is_some()
+            weight.label.layout.is_some() && !weight.label.is_dormant && weight.packed.is_none() && weight.raw.is_some()
         });
         let bytes = untried.map(|weight| weight.label.len as f64).sum::<f64>();
         if bytes == 0.0 || seconds < ready.compute_seconds() * (1.0 + LEAST_GAIN.1) {
@@ -261,9 +203,9 @@ impl Steering {
         // A survey from disk takes the same time from the passes whether it is quick or slow. So once the gain that they
         // have missed is half of its cost, it gets the link to itself.
         let is_from_disk = store.device.host_room().is_none();
-        self.survey_patience = if is_from_disk { (cost / 2.0 / gain).ceil() as u64 } else { u64::MAX };
+        let patience = if is_from_disk { (cost / 2.0 / gain).ceil() as u64 } else { u64::MAX };
         match (store.device.check_unpacking(), &mut self.packer) {
-            (Ok(()), Some(packer)) => packer.start(&store.weights),
+            (Ok(()), Some(packer)) => packer.start(&store.weights, patience),
             (checked, _) => {
                 self.packer = None;
                 checked.err().into_iter().for_each(|error| self.note(format!("{error}; weights stay unpacked")));

@@ -1,6 +1,6 @@
 //! The device's memory: resident weights, the ring and scratch. It follows the plan that it is given.
 
-use super::arena::Arena;
+use super::ring::Ring;
 use super::weight::{Contents, Place, Spot, Weight, Weights};
 use crate::devices::{Buffer, Device, Fence, Fetch};
 use crate::error::Result;
@@ -27,7 +27,7 @@ pub struct Scratch {
 pub struct Store {
     pub device: Arc<dyn Device>,
     pub weights: Weights,
-    pub ring: Arena,
+    pub ring: Ring,
     ring_buffer: Option<Box<dyn Buffer>>,
     pub scratch: Scratch,
     /// Bytes on the device now, and the most there have been.
@@ -43,7 +43,7 @@ impl Store {
         Self {
             device,
             weights: Weights::default(),
-            ring: Arena::default(),
+            ring: Ring::default(),
             ring_buffer: None,
             scratch: Scratch::default(),
             held: 0,
@@ -264,7 +264,7 @@ impl Store {
     /// The ring must be empty if its length changes.
     fn resize(&mut self, ring: usize, scratch: usize) {
         if ring != self.ring.len {
-            self.ring = Arena::new(ring);
+            self.ring = Ring::new(ring);
             let buffer = self.ring_buffer.take();
             self.free(buffer);
         }

@@ -12,7 +12,7 @@ pub enum Contents {
     OnDevice(Box<dyn Buffer>),
 }
 
-/// What is fixed when a weight is registered.
+/// What is said of a weight when it is registered. Its uses may correct that.
 #[derive(Clone, Default)]
 pub struct Label {
     pub name: String,
@@ -23,8 +23,9 @@ pub struct Label {
     pub fixed: Option<Placement>,
     /// It came outside any model.
     pub is_loose: bool,
-    /// No operator has needed all of it so far, as with a table that is looked up by rows.
-    pub by_rows: bool,
+    /// No operator has needed all of it so far, so the ring need not have room for it: a table that is looked up by rows, or
+    /// a stashed tensor.
+    pub is_dormant: bool,
     /// Chosen at run time, so never fetched on a guess.
     pub on_demand: bool,
     /// Weights of one model with the same number are used by one operator.
@@ -73,11 +74,10 @@ pub struct Weight {
     /// A chunked operation will use it again.
     pub is_repeated: bool,
     /// Users' requests to keep it resident.
-    pub keepers: u32,
+    pub resident_requests: u32,
     pub uses: u32,
     pub is_written: bool,
-    /// Its home is in a segment.
-    pub is_shared: bool,
+
     /// It is resident if it can be: an optimiser writes it, or its pages are there for other processes anyway.
     pub stays: bool,
 }
@@ -100,10 +100,10 @@ impl Weight {
             is_bound: false,
             wanted: 0,
             is_repeated: false,
-            keepers: 0,
+            resident_requests: 0,
             uses: 0,
             is_written: false,
-            is_shared: false,
+
             stays: false,
         }
     }
@@ -119,9 +119,14 @@ impl Weight {
         self.label.is_loose && self.uses < LASTING_USES
     }
 
+    /// Whether its home is in a segment.
+    pub fn is_shared(&self) -> bool {
+        self.raw.as_ref().is_some_and(|raw| raw.shared_pages().is_some())
+    }
+
     /// Where it must live.
     pub fn placement(&self) -> Option<Placement> {
-        if self.keepers > 0 { Some(Placement::Resident) } else { self.label.fixed }
+        if self.resident_requests > 0 { Some(Placement::Resident) } else { self.label.fixed }
     }
 
     /// The form that the plan wants.
@@ -137,7 +142,7 @@ impl Weight {
     /// Its copies below the device are out of date. A weight that changes is not worth packing.
     pub fn mark_written(&mut self) {
         (self.raw, self.packed, self.label.layout) = (None, None, None);
-        (self.is_written, self.is_shared) = (true, false);
+        self.is_written = true;
     }
 }
 

@@ -40,14 +40,14 @@ impl Knowledge {
                 }
                 (None, Packing::Ready) => return None,
             };
-            Some(Packed { size: device.size(len), streams: (is_cached || can_mirror) && !weight.is_shared })
+            Some(Packed { size: device.size(len), streams: (is_cached || can_mirror) && !weight.is_shared() })
         };
         let item = |weight: &Weight| Item {
             size: device.size(weight.label.len),
             packed: packed(weight),
             fixed: weight.placement(),
             is_written: weight.is_written,
-            by_rows: weight.label.by_rows,
+            is_dormant: weight.label.is_dormant,
             current: Some(weight.choice),
         };
         let items =
@@ -85,7 +85,7 @@ pub fn too_small(store: &Store, workload: &Workload, budget: u64) -> Error {
     let is_fixed = |id: &usize| workload.items[*id].fixed == Some(Placement::Resident);
     let bytes = |ids: &[usize]| ids.iter().map(|&id| workload.items[id].size.kept).sum::<u64>();
     let (fixed, free): (Vec<_>, Vec<_>) = store.weights.iter().map(|(id, _)| id).partition(is_fixed);
-    let singles = free.into_iter().filter(|&id| !workload.items[id].by_rows).map(|id| vec![id]);
+    let singles = free.into_iter().filter(|&id| !workload.items[id].is_dormant).map(|id| vec![id]);
     let groups = workload.groups.iter().map(|group| group.iter().copied().filter(|id| !is_fixed(id)).collect());
     let largest = singles.chain(groups).max_by_key(|group| bytes(group)).unwrap_or_default();
     let describe = |ids: &[usize]| {

@@ -48,8 +48,8 @@ pub struct Item {
     pub size: Size,
     pub packed: Option<Packed>,
     pub fixed: Option<Placement>,
-    /// Only ever looked up by rows, so the ring need not have room for it.
-    pub by_rows: bool,
+    /// No operator needs all of it, so the ring need not have room for it.
+    pub is_dormant: bool,
     /// Operators write it, so streaming it costs a copy back too.
     pub is_written: bool,
     /// What the plan in force says. A change costs a load, so a plan that keeps to it is preferred.
@@ -71,7 +71,7 @@ pub struct Link {
     /// Seconds that each copy occupies the link beyond its bytes.
     pub latency: f64,
     /// Tiny copies that are made together pay a second of latency for this many bytes; 0 if each pays in full.
-    pub gathered_rate: f64,
+    pub bundled_rate: f64,
     /// Seconds by which a copy may start late. The ring is made large enough to hide them.
     pub slack: f64,
 }
@@ -129,7 +129,7 @@ impl Item {
 
 impl Link {
     fn seconds(&self, bytes: u64) -> f64 {
-        self.latency.min(bytes as f64 / self.gathered_rate) + bytes as f64 / self.rate
+        self.latency.min(bytes as f64 / self.bundled_rate) + bytes as f64 / self.rate
     }
 }
 

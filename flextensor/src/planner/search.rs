@@ -80,7 +80,7 @@ impl<'a> Search<'a> {
                 let streamed = item.size(forms.streamed[index]);
                 Cost {
                     kept: item.size(forms.resident[index]).kept,
-                    slot: if item.by_rows { 0 } else { streamed.slot },
+                    slot: if item.is_dormant { 0 } else { streamed.slot },
                     link: f64::from(uses[index]) * workload.link.seconds(streamed.moved),
                 }
             })

@@ -12,7 +12,7 @@ fn size(bytes: u64) -> Size {
 }
 
 fn workload(items: Vec<Item>, steps: Vec<Step>, rate: f64) -> Workload {
-    let link = Link { rate, latency: COPY_LATENCY, gathered_rate: 0.0, slack: 0.0 };
+    let link = Link { rate, latency: COPY_LATENCY, bundled_rate: 0.0, slack: 0.0 };
     let unpacking = Unpacking { rate: 1e12, latency: 5e-6 };
     Workload { items, steps, groups: Vec::new(), granule: 512, link, unpacking, interference: 0.0 }
 }
@@ -132,7 +132,7 @@ fn the_leanest_plan_needs_little_where_copies_can_be_hidden() {
         println!("{name}: {} bytes with the embedding moved whole", leanest(&workload, budget, 0.01).unwrap().peak);
         // As the runtime runs a Llama. Whole, its embedding and head would be half of FlexTensor's peak by themselves.
         if name.starts_with("llama") {
-            workload.items[workload.steps.remove(0).item].by_rows = true;
+            workload.items[workload.steps.remove(0).item].is_dormant = true;
         }
         let (seconds, peak) = simulate(&workload, &leanest(&workload, budget, 0.01).unwrap());
         let bound = weights as f64 * 1.05 - (workload.link.rate * workload.compute_seconds()).min(weights as f64);
@@ -165,7 +165,7 @@ fn any_workload() -> impl Strategy<Value = Workload> {
                 size: size(bytes as u64),
                 packed,
                 fixed,
-                by_rows: false,
+                is_dormant: false,
                 is_written: false,
                 current: resident.map(|resident| Choice { resident, packed: false }),
             }

@@ -56,6 +56,11 @@ impl Cargo {
         }
     }
 
+    /// Its bytes, if other processes have the same pages.
+    pub fn shared_pages(&self) -> Option<Arc<dyn HostBytes>> {
+        self.mirror.lock().clone().filter(|mirror| mirror.is_shared())
+    }
+
     pub fn is_cached(&self) -> bool {
         matches!(&self.origin, Origin::Packed { cached: Some(_), .. })
     }

@@ -1,5 +1,6 @@
 //! One model, small and large, through each interface.
 
+use crate::disk;
 use crate::models::Chain;
 use crate::race::{self, Race, config};
 use flextensor::memory::Chunks;
@@ -103,7 +104,10 @@ fn saving(fixture: &Layers<impl Fn(&nn::Path) -> Chain>) -> String {
         })
     };
     let [saving, writing] = medians((0..5).map(round));
-    format!("- Saving {} MB: {saving:.0} ms; writing as much from RAM: {writing:.0} ms.", bytes.len() / 1_000_000)
+    let (megabytes, reading) = (bytes.len() / 1_000_000, 1e3 * bytes.len() as f64 / disk::rate(&fixture.path()));
+    format!(
+        "- Saving {megabytes} MB: {saving:.0} ms. Reading as much takes {reading:.0} ms, and writing it from RAM {writing:.0}."
+    )
 }
 
 fn packing(mut fixture: Layers<impl Fn(&nn::Path) -> Chain>) {

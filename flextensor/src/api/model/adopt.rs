@@ -70,8 +70,8 @@ impl Adopter<'_> {
         self.hand_over(holdings, labels, homes, register)
     }
 
-    /// Takes over tensors outside any model, or else none of them. Parked ones leave the device.
-    pub fn admit(&self, inventory: &Inventory, parks: bool) -> Result<()> {
+    /// Takes over tensors outside any model, or else none of them. Stashed ones leave the device.
+    pub fn admit(&self, inventory: &Inventory, is_stashed: bool) -> Result<()> {
         let (homes, mut findings) = (FxHashMap::default(), Findings::default());
         let holdings = self.choose(inventory, &homes, &mut findings)?;
         if let Some(Unmanaged { name, reason, .. }) = findings.unmanaged.first() {
@@ -79,7 +79,7 @@ impl Adopter<'_> {
         }
         let labels = holdings.iter().map(|holding| {
             let fixed = holding.places.iter().any(|(at, _)| at.resident).then_some(Placement::Resident);
-            Label { fixed, by_rows: parks, layout: None, ..label(holding, &mut FxHashMap::default()) }
+            Label { fixed, is_dormant: is_stashed, layout: None, ..label(holding, &mut FxHashMap::default()) }
         });
         let labels = labels.collect();
         self.hand_over(holdings, labels, homes, |tensors| self.engine.admit(tensors))
@@ -202,7 +202,7 @@ fn label<'h>(holding: &'h Holding, groups: &mut FxHashMap<&'h str, usize>) -> La
         layout: layout.filter(|layout| len >= SMALLEST_PACKED && len.is_multiple_of(layout.element_bytes())),
         fixed: None,
         is_loose: false,
-        by_rows: fields.peek().is_some() && fields.all(|(at, _)| at.by_rows),
+        is_dormant: fields.peek().is_some() && fields.all(|(at, _)| at.by_rows),
         on_demand: holding.places.iter().any(|(at, _)| at.on_demand),
         group: is_in_layer.then(|| *groups.entry(module).or_insert(next_group)),
     }

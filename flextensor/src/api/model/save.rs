@@ -8,6 +8,7 @@ use crate::sources::{Memory, STRETCH, header_for};
 use crate::torch::Facts;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 use tch::{Device, Tensor};
@@ -37,13 +38,26 @@ pub fn save(inventory: &Inventory, path: &Path) -> Result<()> {
     let header = header_for(tensors.iter().map(|((_, name), (tensor, kind))| (*name, *kind, tensor.size())))?;
 
     let mut file = partial_file(path).map_err(Error::io("write", path))?;
-    let mut write = |bytes: &[u8]| file.write_all(bytes).map_err(Error::io("write", path));
+    let mut unflushed = 0;
+    let mut write = |bytes: &[u8]| {
+        unflushed += bytes.len();
+        if unflushed >= STRETCH {
+            unflushed = 0;
+            flush(file.as_file());
+        }
+        file.write_all(bytes).map_err(Error::io("write", path))
+    };
     write(&header)?;
     let mut buffer = Memory::pages(STRETCH)?;
     tensors.into_values().try_for_each(|(tensor, _)| write_tensor(tensor, buffer.as_mut(), &mut write))?;
     file.as_file().sync_all().map_err(Error::io("write", path))?;
-    let _ = rustix::fs::fadvise(file.as_file(), 0, None, rustix::fs::Advice::DontNeed);
+    flush(file.as_file());
     file.persist(path).map(drop).map_err(Error::io("write", path))
+}
+
+/// Has the disk start on what was written, and drops from the page cache what it has finished.
+fn flush(file: &File) {
+    let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
 }
 
 fn write_tensor(tensor: &Tensor, buffer: &mut [u8], write: &mut impl FnMut(&[u8]) -> Result<()>) -> Result<()> {

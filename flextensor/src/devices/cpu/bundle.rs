@@ -9,9 +9,11 @@ use std::sync::Arc;
 /// The first weight of a bundle waits for all the others.
 const MOST_WEIGHTS: usize = 256;
 
+type Weights = Vec<(Arc<Cargo>, Span)>;
+
 pub struct Bundle {
     /// `None` once the reading has begun.
-    weights: Arc<Mutex<Option<Vec<(Arc<Cargo>, Span)>>>>,
+    weights: Arc<Mutex<Option<Weights>>>,
     batch: Arc<Batch>,
 }
 
@@ -41,7 +43,7 @@ impl Bundler {
         let job = move || {
             let weights = shared.lock().take();
             // SAFETY: by the contract.
-            unsafe { sources::gather(&weights.unwrap_or_default()) }
+            unsafe { sources::read_bundle(&weights.unwrap_or_default()) }
         };
         let batch = self.pool.submit(vec![Box::new(job)], None, Turn::InOrder, 0);
         newest.insert(Arc::new(Bundle { weights, batch })).clone()

@@ -54,7 +54,7 @@ impl Cpu {
         let traits = Traits {
             model: "cpu".into(),
             source: "disk",
-            link: Link { rate: 5e9, latency: 15e-6, gathered_rate: 4e9, slack: 0.5e-3 },
+            link: Link { rate: 5e9, latency: 15e-6, bundled_rate: 4e9, slack: 0.5e-3 },
             compute_rate: 20e9,
             unpacking: Unpacking { rate: 11e9 * f64::from(tch::get_num_threads().clamp(1, 6)), latency: 10e-6 },
             interference: 0.1,
@@ -83,7 +83,7 @@ impl Device for Cpu {
     }
 
     fn in_place(&self, cargo: &Cargo) -> Option<Box<dyn Buffer>> {
-        Some(Box::new(cargo.mirror.lock().clone().filter(|mirror| mirror.is_shared())?))
+        Some(Box::new(cargo.shared_pages()?))
     }
 
     unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)> {

@@ -136,7 +136,13 @@ fn from_file(path: &Path) -> Result<Options> {
         table.extend(section.into_table().map_err(|error| Error::file(path, format!("is not valid: {error}")))?);
     }
     let mut options = Options::default();
-    for (key, value) in table.into_iter().collect::<BTreeMap<_, _>>() {
+    for (key, mut value) in table.into_iter().collect::<BTreeMap<_, _>>() {
+        // The INI parser leaves a comment that follows a value in it.
+        if let (FileFormat::Ini, ValueKind::String(text)) = (format, &mut value.kind)
+            && let Some(comment) = [" ;", " #", "\t;", "\t#"].iter().filter_map(|start| text.find(start)).min()
+        {
+            text.truncate(text[..comment].trim_end().len());
+        }
         let invalid = |problem| Error::Config(format!("`{key}` in {}: {problem}", path.display()));
         set(&mut options, &key.to_lowercase(), value).map_err(invalid)?;
     }

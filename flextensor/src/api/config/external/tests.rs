@@ -23,6 +23,10 @@ fn every_format_gives_the_same_options_however_it_was_saved() {
         ),
         ("a.yml", "flextensor:\n  budget: 2 GiB\n  include_patterns: [a.*, b]\n  packing: off\n  profiling_iters: 3\n"),
         ("a.ini", "[flextensor]\nbudget = 2GiB\ninclude_patterns = a.*, b\npacking = no\nprofiling_iters = 3\n"),
+        (
+            "a.cfg",
+            "budget = 2GiB  ; half\ninclude_patterns = a.*, b # and c?\npacking = no\t# yet\nprofiling_iters = 3",
+        ),
     ];
     for (name, text) in files {
         for text in [text.to_owned(), format!("\u{feff}{}", text.replace('\n', "\r\n"))] {

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use std::collections::BTreeMap;
 
 #[derive(Default)]
-pub struct Arena {
+pub struct Ring {
     pub len: usize,
     /// Where the newest slot ends.
     cursor: usize,
@@ -12,7 +12,7 @@ pub struct Arena {
     slots: BTreeMap<usize, (usize, usize)>,
 }
 
-impl Arena {
+impl Ring {
     pub fn new(len: usize) -> Self {
         Self { len, ..Self::default() }
     }

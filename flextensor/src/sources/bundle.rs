@@ -14,7 +14,7 @@ const LARGEST_GAP: u64 = 128 << 10;
 /// # Safety
 ///
 /// The spans are host memory that nothing else uses.
-pub unsafe fn gather(weights: &[(Arc<Cargo>, Span)]) -> Result<()> {
+pub unsafe fn read_bundle(weights: &[(Arc<Cargo>, Span)]) -> Result<()> {
     let mut extents = Vec::with_capacity(weights.len());
     for (cargo, into) in weights {
         match cargo.supply() {
