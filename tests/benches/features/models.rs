@@ -148,8 +148,9 @@ pub fn run() {
     }
     drop(mixture);
     let unet = fixture(UNet::new);
-    for side in [32, 128] {
-        time(&unet, (&format!("UNet, {side} pixels"), &format!("unet:{side}")), (0.5, 1.0), |model, _| {
+    // Two of its weights, which follow each other, take 53% together.
+    for (side, share) in [(32, 0.5), (32, 0.75), (128, 0.5)] {
+        time(&unet, (&format!("UNet, {side} pixels"), &format!("unet:{side}")), (share, 1.0), |model, _| {
             model.forward(side)
         });
     }

@@ -243,7 +243,19 @@ fn thousands_of_tiny_tensors_stream_in_any_order() {
             0,
         )
     };
-    on_each_device(|device| Fixture::new(device, construct).assert_same_under(200_000, run));
+    on_each_device(|device| {
+        let mut fixture = Fixture::new(device, construct);
+        fixture.assert_same_under(200_000, run);
+        // From several files, and converted on the way.
+        let folder = tempfile::tempdir().unwrap();
+        shard(&fixture.vars, folder.path());
+        for kind in [Kind::Double, Kind::Half] {
+            let model = runtime(device, 200_000).load(Checkpoint::new(folder.path()).kind(kind), construct).unwrap();
+            fixture.vars.set_kind(kind);
+            (0..2).for_each(|_| assert_same(&run(&model), &run(&fixture.plain)));
+            assert_streamed(model.runtime());
+        }
+    });
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::{Buffer, Capacity, Device, Fetch, Traits, Transfer, host_memory};
 use crate::codec::{self, Isa, Shape};
 use crate::error::{Error, Result};
 use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{Cargo, Home, HostBytes, Job, Memory, PAGE, Pool, Span, Spill};
+use crate::sources::{Cargo, Home, HostBytes, Job, Memory, PAGE, Pool, Span, Spill, Turn};
 use crate::torch::{self, Rows};
 use bundle::Bundler;
 use read::Read;
@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 const READERS: usize = 4;
 /// From this size on, a slot has room for the whole pages around a weight, so that it can be read straight in.
 const SMALLEST_IN_PLACE: usize = 256 << 10;
-/// Below this size, weights are read many at a time.
+/// Below this size, weights travel in bundles, and a read says more about latency than about the rate.
 const TINY: usize = 64 << 10;
 /// Rows nearer to each other than this are fetched by one read.
 const ROW_GAP: usize = 32 << 10;
@@ -87,13 +87,14 @@ impl Device for Cpu {
     }
 
     unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)> {
-        let Fetch { cargo, into, .. } = fetch;
-        if cargo.len < TINY {
+        let Fetch { cargo, into, turn, .. } = fetch;
+        // One that an operator waits for must not be held up by others, nor fail with them.
+        if cargo.len < TINY && turn != Turn::First {
             // SAFETY: passed on to the caller.
             return Ok((into.address, unsafe { self.bundler.add(cargo, into.part(0, cargo.len)) }));
         }
         // SAFETY: passed on to the caller.
-        let read = unsafe { Read::start(&self.pool, fetch) };
+        let read = unsafe { Read::start(&self.pool, fetch, if cargo.len < TINY { 0 } else { cargo.len }) };
         Ok((read.address, Arc::new(read)))
     }
 

@@ -22,7 +22,7 @@ impl Read {
     /// # Safety
     ///
     /// As for `Device::fetch`.
-    pub unsafe fn start(pool: &Pool, Fetch { cargo, into, turn, recurs }: Fetch) -> Self {
+    pub unsafe fn start(pool: &Pool, Fetch { cargo, into, turn, recurs }: Fetch, metered: usize) -> Self {
         let supply = cargo.supply();
         if let Supply::Stored(Home::File(extent)) = &supply
             && recurs
@@ -33,15 +33,11 @@ impl Read {
             let turn = if extent.file.is_direct() { turn } else { turn.for_busy_jobs() };
             let excess = landed.address % cargo.alignment;
             let misplaced = Mutex::new((excess > 0).then_some(landed));
-            return Self {
-                address: landed.address - excess,
-                batch: pool.submit(jobs, None, turn, cargo.len),
-                misplaced,
-            };
+            return Self { address: landed.address - excess, batch: pool.submit(jobs, None, turn, metered), misplaced };
         }
         // SAFETY: passed on to the caller.
         let jobs = unsafe { supply.jobs(into.part(0, cargo.len)) };
-        let batch = pool.submit(jobs, None, turn.for_busy_jobs(), cargo.len);
+        let batch = pool.submit(jobs, None, turn.for_busy_jobs(), metered);
         Self { address: into.address, batch, misplaced: Mutex::new(None) }
     }
 }

@@ -270,3 +270,6 @@ impl Drop for Pool {
         self.threads.get_mut().drain(..).for_each(|join| join());
     }
 }
+
+#[cfg(test)]
+mod tests;
