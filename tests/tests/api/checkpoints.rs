@@ -18,7 +18,7 @@ fn shard(vars: &nn::VarStore, folder: &Path) {
     let mut tensors: Vec<_> = vars.variables().into_iter().collect();
     tensors.sort_by(|a, b| a.0.cmp(&b.0));
     let mut map = serde_json::Map::new();
-    for (index, part) in tensors.chunks(5).enumerate() {
+    for (index, part) in tensors.chunks(tensors.len() / 3 + 1).enumerate() {
         let file = format!("part-{index}.safetensors");
         write_tensors(&folder.join(&file), part.iter().map(|(name, tensor)| (name.clone(), tensor.shallow_clone())));
         map.extend(part.iter().map(|(name, _)| (name.clone(), file.clone().into())));
