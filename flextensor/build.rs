@@ -14,8 +14,8 @@ fn main() {
         println!("cargo::error=torch-sys found no libtorch: set LIBTORCH to one, or build under scripts/with-torch");
         return;
     };
-    // For users' build scripts, as DEP_FLEXTENSOR_RPATH.
-    println!("cargo::metadata=rpath=-Wl,-rpath,{}", lib.display());
+    // For users' build scripts, as DEP_FLEXTENSOR_RPATH. The old tag wins over another libtorch in LD_LIBRARY_PATH.
+    println!("cargo::metadata=rpath=-Wl,--disable-new-dtags,-rpath,{}", lib.display());
     println!("cargo::rerun-if-env-changed=LIBTORCH_INCLUDE");
     let root = env::var_os("LIBTORCH_INCLUDE").map_or_else(|| lib.join(".."), PathBuf::from);
     cc::Build::new()

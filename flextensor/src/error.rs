@@ -1,9 +1,9 @@
 //! The library's one error type.
 
 use bytesize::ByteSize;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fmt, io};
 
 /// A result whose error is flextensor's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -12,7 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// When a weight cannot be brought to the device in the middle of a forward pass, the operator that needs it fails
 /// with this error's text: tch's `f_*` methods return it, and the others panic with it.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the messages say what the fields are")]
 pub enum Error {
@@ -73,6 +73,13 @@ impl Error {
     /// The message with its cause, for places that can carry only text.
     pub(crate) fn in_full(&self) -> String {
         std::error::Error::source(self).map_or_else(|| self.to_string(), |cause| format!("{self}: {cause}"))
+    }
+}
+
+/// The message with its cause, since this is what `unwrap` and a `main` that fails print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.in_full())
     }
 }
 

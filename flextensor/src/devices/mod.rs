@@ -54,6 +54,7 @@ pub struct Fetch<'a> {
     pub cargo: &'a Arc<Cargo>,
     /// At least as long as the cargo. The fetch may use all of it.
     pub into: Span,
+    /// When it should begin. A device may begin it sooner.
     pub turn: Turn,
     /// The cargo will be fetched again, so a faster way to it pays.
     pub recurs: bool,
@@ -107,7 +108,7 @@ pub trait Device: Send + Sync {
     }
 
     /// A resident weight's own shared pages, if operators can use those.
-    fn in_place(&self, _cargo: &Cargo) -> Option<Box<dyn Buffer>> {
+    fn shared_pages(&self, _cargo: &Cargo) -> Option<Box<dyn Buffer>> {
         None
     }
 

@@ -26,6 +26,9 @@ impl Engine {
         }
         // Only the block of a chosen module has nothing but such weights. Any other has yet to choose.
         let is_chosen = ids.iter().all(|&id| state.store.weights[id].label.on_demand);
+        if is_chosen {
+            ids.iter().for_each(|&id| state.store.weights[id].chosen_with = Some(ids[0]));
+        }
         state.block_entries += 1;
         let (entry, is_sure) = (state.block_entries, state.order.history.is_sure());
         if ids.iter().any(|&id| state.store.weights[id].block.as_ref().is_none_or(|(_, size)| *size > ids.len())) {

@@ -22,6 +22,7 @@ impl Engine {
             let weights = state.store.weights.count();
             let weight = &mut state.store.weights[id];
             weight.uses = weight.uses.saturating_add(1);
+            weight.chosen_with = weight.chosen_with.or(weight.label.on_demand.then_some(id));
             let (model, is_young) = ((!weight.label.is_loose).then_some(weight.model), weight.is_young());
             let on_demand = weight.label.on_demand || is_young || weight.resident_requests > 0;
             is_step |= !is_young;

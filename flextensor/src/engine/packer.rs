@@ -59,7 +59,7 @@ impl Packer {
         self.outcomes.lock().clear();
     }
 
-    /// As `collect`.
+    /// Waits if its patience has run out, and then collects.
     pub fn end_pass(&mut self, weights: &mut Weights) -> bool {
         self.patience = self.patience.saturating_sub(1);
         if self.patience == 0 {

@@ -105,7 +105,7 @@ impl Schedule {
 
     /// A factor on the gain that a plan must promise. Each better plan makes the next less credible, so that noise cannot
     /// flip the plan.
-    pub fn doubt(&self) -> f64 {
+    pub fn gain_factor(&self) -> f64 {
         f64::from(1 + self.workload.better_plans.min(5))
     }
 }

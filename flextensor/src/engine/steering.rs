@@ -157,7 +157,7 @@ impl Steering {
     /// Whether `plan` beats the one in force, whose period takes `now`, over so many periods.
     fn is_better(&self, store: &Store, workload: &Workload, plan: &Plan, now: f64, periods: f64) -> bool {
         let share = if self.knowledge.profile.is_irregular() { LEAST_GAIN.1 } else { LEAST_GAIN.0 };
-        let (gain, least_gain) = (now - plan.seconds, now * share * self.schedule.doubt());
+        let (gain, least_gain) = (now - plan.seconds, now * share * self.schedule.gain_factor());
         let is_rescued =
             |(id, weight): (usize, &Weight)| weight.stays && !weight.choice.resident && plan.choices[id].resident;
         let all_stay = || store.weights.iter().all(|(id, weight)| !weight.stays || plan.choices[id].resident);

@@ -111,12 +111,13 @@ impl Store {
         let weight = &self.weights[id];
         let cargo = weight.cargo().expect("a weight that is not on the device has a home").clone();
         let (recurs, packed) = (!weight.choice.resident, weight.choice.packed.then(|| cargo.clone()));
-        if let Some(pages) = (!recurs).then(|| self.device.in_place(&cargo)).flatten() {
+        if let Some(pages) = (!recurs).then(|| self.device.shared_pages(&cargo)).flatten() {
             self.adopt(id, pages);
             self.peak_held = self.peak_held.max(self.held);
             return Ok(true);
         }
-        // A chosen weight is needed at once. The ring holds the others for a while, but must not fill all in one go.
+        // Chosen weights are awaited one by one, so each gets the link to itself. Others may share it, but a ring that is
+        // filled in one go gives operators nothing meanwhile.
         let turn = match (urgent, weight.label.on_demand) {
             (true, _) => Turn::First,
             (false, true) => Turn::Behind(LEAST_UNDER_WAY),

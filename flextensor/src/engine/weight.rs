@@ -58,6 +58,8 @@ pub struct Weight {
     pub model: usize,
     /// The smallest block that has announced it, and how many weights that has.
     pub block: Option<(Arc<str>, usize)>,
+    /// If it is on demand and has been chosen: the first weight that was announced with it.
+    pub chosen_with: Option<usize>,
     /// `None` while the device has the only copy.
     pub raw: Option<Arc<Cargo>>,
     pub packed: Option<Arc<Cargo>>,
@@ -91,6 +93,7 @@ impl Weight {
             label,
             model,
             block: None,
+            chosen_with: None,
             raw: None,
             packed: None,
             choice: Choice::default(),

@@ -50,6 +50,8 @@ pub struct Item {
     pub fixed: Option<Placement>,
     /// No operator needs all of it, so the ring need not have room for it.
     pub is_dormant: bool,
+    /// Set if it is chosen at run time. Its copy cannot begin before the first of a run of steps with the same number.
+    pub chosen_with: Option<usize>,
     /// Operators write it, so streaming it costs a copy back too.
     pub is_written: bool,
     /// What the plan in force says. A change costs a load, so a plan that keeps to it is preferred.

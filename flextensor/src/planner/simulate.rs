@@ -13,12 +13,17 @@ pub fn pass_seconds(workload: &Workload, choices: &[Choice], ring: u64) -> f64 {
     let mut slots = VecDeque::<(u64, f64)>::new();
     let (mut cursor, mut link_free, mut now, mut period) = (0, 0.0_f64, 0.0_f64, 0.0);
     let mut busy = 0.0;
+    // The latest choice at run time, and when it was made.
+    let mut chosen = (None, 0.0);
     for _ in 0..PERIODS {
         let started = now;
         busy = 0.0;
         for step in steps {
             let (item, choice) = (&items[step.item], choices[step.item]);
             let compute = step.compute + if choice.packed { unpacking.seconds(item) } else { 0.0 };
+            if item.chosen_with != chosen.0 {
+                chosen = (item.chosen_with, now);
+            }
             if choice.resident {
                 now += compute;
                 continue;
@@ -33,6 +38,9 @@ pub fn pass_seconds(workload: &Workload, choices: &[Choice], ring: u64) -> f64 {
             {
                 link_free = link_free.max(released + link.slack);
                 slots.pop_front();
+            }
+            if item.chosen_with.is_some() {
+                link_free = link_free.max(chosen.1);
             }
             let copy = link.seconds(size.moved);
             link_free += copy;

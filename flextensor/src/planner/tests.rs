@@ -155,6 +155,18 @@ fn packing_doubles_and_triples_flextensors_speed_in_decoding_and_never_loses() {
     }
 }
 
+#[test]
+fn copies_of_weights_chosen_at_run_time_hide_only_behind_their_own_module() {
+    // Four experts of two weights. A copy takes half as long as an operator.
+    let seconds = |chosen_with: fn(usize) -> Option<usize>| {
+        let item = |at| Item { size: size(1 << 20), chosen_with: chosen_with(at), ..Item::default() };
+        let steps = (0..8).map(|item| Step { item, compute: 2.0 }).collect();
+        let workload = workload((0..8).map(item).collect(), steps, f64::from(1 << 20));
+        pass_seconds(&workload, &[Choice::default(); 8], 4 << 20).round()
+    };
+    assert_eq!([seconds(|_| None), seconds(|at| Some(at / 2)), seconds(Some)], [16.0, 20.0, 24.0]);
+}
+
 fn any_workload() -> impl Strategy<Value = Workload> {
     let fixed = prop::option::weighted(0.1, prop_oneof![Just(Placement::Resident), Just(Placement::Streamed)]);
     let item = (6..27_u32, 1.0..2.0, prop::option::of((0.3..0.95, any::<bool>())), fixed, any::<Option<bool>>())
@@ -165,9 +177,8 @@ fn any_workload() -> impl Strategy<Value = Workload> {
                 size: size(bytes as u64),
                 packed,
                 fixed,
-                is_dormant: false,
-                is_written: false,
                 current: resident.map(|resident| Choice { resident, packed: false }),
+                ..Item::default()
             }
         });
     prop::collection::vec(item, 1..40).prop_flat_map(|items| {

@@ -9,13 +9,16 @@ use std::sync::Arc;
 /// Weights nearer to each other than this are fetched by one read.
 const LARGEST_GAP: u64 = 128 << 10;
 
-/// Fills each span with its cargo, which is far smaller than a stretch.
+/// Below this size a weight fits into one read, from whatever dtype it is converted.
+pub const TINY: usize = BOUNCE / 32;
+
+/// Fills each span with its cargo, which is [`TINY`].
 ///
 /// # Safety
 ///
 /// The spans are host memory that nothing else uses.
-pub unsafe fn read_bundle(weights: &[(Arc<Cargo>, Span)]) -> Result<()> {
-    let mut extents = Vec::with_capacity(weights.len());
+pub unsafe fn read_bundle<'a>(weights: impl Iterator<Item = &'a (Arc<Cargo>, Span)>) -> Result<()> {
+    let mut extents = Vec::new();
     for (cargo, into) in weights {
         match cargo.supply() {
             // SAFETY: by the contract.
@@ -28,6 +31,7 @@ pub unsafe fn read_bundle(weights: &[(Arc<Cargo>, Span)]) -> Result<()> {
     let mut left = &mut extents[..];
     while !left.is_empty() {
         let (first, (count, len)) = (left[0].0.clone(), one_read(left));
+        assert!(count > 0, "a tiny weight fits into one read");
         let near;
         (near, left) = left.split_at_mut(count);
         first.bounce(0, len, |bytes| {

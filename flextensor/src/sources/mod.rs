@@ -12,7 +12,7 @@ mod pool;
 mod segment;
 mod spill;
 
-pub use bundle::read_bundle;
+pub use bundle::{TINY, read_bundle};
 pub use cache::{Cache, pack};
 pub use cargo::{Cargo, STRETCH, Supply};
 pub use checkpoint::{Catalog, Entry};

@@ -19,17 +19,18 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<Box<dyn
     Some(Box::new(|| drop(thread.join())))
 }
 
-/// Asks that this thread get a core as soon as it wakes, in return for short turns. A reader that waits for the turn of
-/// an operator's thread to end leaves the disk idle. Linux heeds this from 6.12 on, and needs no privilege for it.
-pub fn prefer_short_turns() {
-    const SHORTEST_TURN_NS: u64 = 100_000;
+/// Asks that this thread get a core as soon as it wakes, in return for short time slices. Linux heeds this from 6.12 on,
+/// and needs no privilege for it. Under a filter of system calls nothing is asked, since asking could end the process.
+pub fn prefer_short_slices() {
+    const SHORTEST_SLICE_NS: u64 = 100_000;
     // SAFETY: zeroes are a valid `sched_attr`, and the calls get its size. They concern only this thread.
     unsafe {
         let mut attributes: libc::sched_attr = std::mem::zeroed();
-        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size_of_val(&attributes), 0) == 0
+        if libc::prctl(libc::PR_GET_SECCOMP) == 0
+            && libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size_of_val(&attributes), 0) == 0
             && attributes.sched_policy == libc::SCHED_OTHER as u32
         {
-            attributes.sched_runtime = SHORTEST_TURN_NS;
+            attributes.sched_runtime = SHORTEST_SLICE_NS;
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
         }
     }

@@ -180,6 +180,8 @@ fn one_error_lists_every_tensor_that_does_not_fit() {
 
 #[test]
 fn files_that_are_not_checkpoints_are_named_for_what_they_are() {
+    let printed_by_main = format!("{:?}", load_stack("missing.safetensors").unwrap_err());
+    assert!(printed_by_main.starts_with("cannot open missing.safetensors: No such file"), "{printed_by_main}");
     let fixture = Fixture::new(CPU, Stack::of(6));
     let whole = fs::read(fixture.path()).unwrap();
     let huge_header = [&(200_u64 << 20).to_le_bytes()[..], b"{}"].concat();
@@ -222,6 +224,20 @@ fn a_checkpoint_that_changes_under_a_model_is_an_error_and_never_a_mix() {
     let model = fixture.load(2 * MATRIX);
     fs::rename(other.path(), fixture.path()).unwrap();
     assert_same(&model.forward(&x), &fixture.plain.forward(&x));
+}
+
+#[test]
+fn one_models_changed_checkpoint_does_not_fail_another() {
+    let tiny = |vs: &nn::Path| (0..8).map(|at| vs.randn_standard(&at.to_string(), &[4000])).collect::<Vec<_>>();
+    let (changed, sound) = (Fixture::new(CPU, tiny), Fixture::new(CPU, tiny));
+    // Reads are slow, so the weights of both are read together.
+    let runtime = Runtime::new(config(CPU, 100 * MATRIX).max_read_rate(2_000_000)).unwrap();
+    let [model, failing] = [&sound, &changed].map(|fixture| runtime.load(fixture.path(), tiny).unwrap());
+    fs::File::options().write(true).open(changed.path()).unwrap().set_len(100).unwrap();
+    let _block = flextensor::Block::enter("both", &(&model[..4], &failing[0], &model[4..]));
+    let _resident = runtime.keep_resident(&model).unwrap();
+    model.iter().zip(&sound.plain).for_each(|(found, expected)| assert_same(found, expected));
+    assert_fails(failing[0].f_sum(None), &["truncated while in use"]);
 }
 
 #[test]

@@ -56,6 +56,8 @@ impl FromStr for Budget {
             Some((percent, "of weights")) => share(percent).map(Self::OfWeights),
             Some(_) => None,
             None if lower == "auto" => Some(Self::Auto),
+            // Whoever writes `0.5` does not mean half a byte.
+            None if lower.parse::<f64>().is_ok_and(|number| number <= 1.0 || number.fract() != 0.0) => None,
             None => lower.parse::<ByteSize>().ok().map(|size| Self::Bytes(size.0)),
         };
         let usage =

@@ -7,7 +7,7 @@ use super::{Buffer, Capacity, Device, Fetch, Traits, Transfer, host_memory};
 use crate::codec::{self, Isa, Shape};
 use crate::error::{Error, Result};
 use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{Cargo, Home, HostBytes, Job, Memory, PAGE, Pool, Span, Spill, Turn};
+use crate::sources::{Cargo, Home, HostBytes, Job, Memory, PAGE, Pool, Span, Spill, TINY, Turn};
 use crate::torch::{self, Rows};
 use bundle::Bundler;
 use read::Read;
@@ -18,8 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 const READERS: usize = 4;
 /// From this size on, a slot has room for the whole pages around a weight, so that it can be read straight in.
 const SMALLEST_IN_PLACE: usize = 256 << 10;
-/// Below this size, weights travel in bundles, and a read says more about latency than about the rate.
-const TINY: usize = 64 << 10;
+
 /// Rows nearer to each other than this are fetched by one read.
 const ROW_GAP: usize = 32 << 10;
 
@@ -59,7 +58,7 @@ impl Cpu {
             unpacking: Unpacking { rate: 11e9 * f64::from(tch::get_num_threads().clamp(1, 6)), latency: 10e-6 },
             interference: 0.1,
         };
-        Self { traits, pool: Pool::new("flextensor-read", READERS), bundler: Bundler::new(), spill }
+        Self { traits, pool: Pool::of_readers("flextensor-read", READERS), bundler: Bundler::new(), spill }
     }
 }
 
@@ -82,19 +81,21 @@ impl Device for Cpu {
         Ok(Box::new(Memory::new(len)?))
     }
 
-    fn in_place(&self, cargo: &Cargo) -> Option<Box<dyn Buffer>> {
+    fn shared_pages(&self, cargo: &Cargo) -> Option<Box<dyn Buffer>> {
         Some(Box::new(cargo.shared_pages()?))
     }
 
     unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)> {
         let Fetch { cargo, into, turn, .. } = fetch;
-        // One that an operator waits for must not be held up by others, nor fail with them.
+        // One that an operator waits for must not be held up by others.
         if cargo.len < TINY && turn != Turn::First {
             // SAFETY: passed on to the caller.
-            return Ok((into.address, unsafe { self.bundler.add(cargo, into.part(0, cargo.len)) }));
+            return Ok((into.address, Arc::new(unsafe { self.bundler.add(cargo, into.part(0, cargo.len)) })));
         }
+        // A tiny read says more about latency than about the rate.
+        let metered = if cargo.len < TINY { 0 } else { cargo.len };
         // SAFETY: passed on to the caller.
-        let read = unsafe { Read::start(&self.pool, fetch, if cargo.len < TINY { 0 } else { cargo.len }) };
+        let read = unsafe { Read::start(&self.pool, fetch, metered) };
         Ok((read.address, Arc::new(read)))
     }
 

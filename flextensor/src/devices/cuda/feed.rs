@@ -53,7 +53,7 @@ pub struct Upload {
 
 impl Transfer for Upload {
     fn wait(&self) -> Result<()> {
-        self.batch.as_deref().map_or(Ok(()), Batch::wait)?;
+        self.batch.as_ref().map_or(Ok(()), Batch::wait)?;
         self.events.get().map_or(Ok(()), |copied| copied.ended.hold_back(self.compute.stream()?))
     }
 

@@ -53,8 +53,8 @@ struct Progress {
 }
 
 impl Batch {
-    /// Runs one job, and `last` if it was the last; `false` if none was waiting.
-    fn run_one(&self) -> bool {
+    /// Runs one job, and `last` if it was the last. `false` if none was waiting, or the batch has failed.
+    fn run_job(&self) -> bool {
         let mut state = self.state.lock();
         let Some(mut job) = state.waiting.pop_front() else { return false };
         let [began, _] = *state.times.get_or_insert_with(|| [Instant::now(); 2]);
@@ -69,14 +69,14 @@ impl Batch {
                 state.cancel(error);
             }
             if !state.has_ended() {
-                return true;
+                return state.error.is_none();
             }
             let Some(last) = state.last.take() else { break };
             job = last;
         }
         self.succeeded.store(state.error.is_none(), Ordering::Release);
         self.finished.notify_all();
-        true
+        state.error.is_none()
     }
 
     pub fn has_succeeded(&self) -> bool {
@@ -91,16 +91,21 @@ impl Batch {
         self.state.lock().times
     }
 
-    pub fn wait(&self) -> Result<()> {
+    pub fn wait(self: &Arc<Self>) -> Result<()> {
         while !self.has_succeeded() {
             let mut state = self.state.lock();
-            if state.waiting.is_empty() {
+            let waiting = state.waiting.len();
+            if waiting == 0 {
                 self.finished.wait_while(&mut state, |state| !state.has_ended());
                 return state.error.clone().map_or(Ok(()), Err);
             }
             drop(state);
             let mut line = self.queue.line.lock();
-            self.queue.run_one(&mut line, self);
+            // The pool's threads help at once, whatever stands before it. Its later places in the line then find no job.
+            if !self.has_had_turn.load(Ordering::Relaxed) {
+                (1..waiting).for_each(|_| line.batches.push_front(self.clone()));
+            }
+            self.queue.run_metered(&mut line, self);
             self.queue.wake(&mut line);
         }
         Ok(())
@@ -145,7 +150,8 @@ struct Line {
     under_way: usize,
     since: Option<Instant>,
     /// Bytes read, and the time during which any read was under way.
-    meter: (u64, f64),
+    read_bytes: u64,
+    busy_seconds: f64,
 }
 
 impl Line {
@@ -159,7 +165,7 @@ impl Line {
     fn set_under_way(&mut self, bytes: usize) {
         let now = Instant::now();
         if let Some(since) = self.since.replace(now).filter(|_| self.under_way > 0) {
-            self.meter.1 += (now - since).as_secs_f64();
+            self.busy_seconds += (now - since).as_secs_f64();
         }
         self.under_way = bytes;
     }
@@ -167,22 +173,21 @@ impl Line {
 
 impl Queue {
     fn serve(&self) {
-        sync::prefer_short_turns();
         let mut line = self.line.lock();
         loop {
             self.changed.wait_while(&mut line, |line| !line.is_next_due() && !line.is_closed);
             let Some(batch) = line.batches.pop_front() else { return };
-            self.run_one(&mut line, &batch);
+            self.run_metered(&mut line, &batch);
         }
     }
 
-    fn run_one(&self, line: &mut MutexGuard<Line>, batch: &Batch) {
+    fn run_metered(&self, line: &mut MutexGuard<Line>, batch: &Batch) {
         batch.has_had_turn.store(true, Ordering::Relaxed);
         let under_way = line.under_way + batch.job_bytes;
         line.set_under_way(under_way);
         self.wake(line);
-        if MutexGuard::unlocked(line, || batch.run_one()) {
-            line.meter.0 += batch.job_bytes as u64;
+        if MutexGuard::unlocked(line, || batch.run_job()) {
+            line.read_bytes += batch.job_bytes as u64;
         }
         let under_way = line.under_way - batch.job_bytes;
         line.set_under_way(under_way);
@@ -200,16 +205,25 @@ impl Queue {
 pub struct Pool {
     name: &'static str,
     size: usize,
+    /// What each thread does first.
+    set_up: fn(),
     queue: Arc<Queue>,
     threads: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
 }
 
 impl Pool {
     pub fn new(name: &'static str, size: usize) -> Self {
-        Self { name, size, queue: Arc::default(), threads: Mutex::default() }
+        Self { name, size, set_up: || (), queue: Arc::default(), threads: Mutex::default() }
     }
 
-    /// Queues `jobs`, and `last` to follow them. They count as reads of `metered` bytes.
+    /// Threads that mostly wait for a disk, which would be idle while they wait for a core as well.
+    pub fn of_readers(name: &'static str, size: usize) -> Self {
+        let mut pool = Self::new(name, size);
+        pool.set_up = sync::prefer_short_slices;
+        pool
+    }
+
+    /// Queues `jobs`, and `last` to follow them. They count as reads of `metered` bytes, in the meter and in others' turns.
     pub fn submit(&self, mut jobs: Vec<Job>, mut last: Option<Job>, turn: Turn, metered: usize) -> Arc<Batch> {
         if jobs.is_empty() {
             jobs.extend(last.take());
@@ -246,15 +260,18 @@ impl Pool {
     pub fn take_meter(&self) -> (u64, f64) {
         let line = &mut *self.queue.line.lock();
         line.set_under_way(line.under_way);
-        std::mem::take(&mut line.meter)
+        (std::mem::take(&mut line.read_bytes), std::mem::take(&mut line.busy_seconds))
     }
 
     fn start(&self) {
         let mut threads = self.threads.lock();
         for _ in threads.len()..self.size {
-            let queue = self.queue.clone();
+            let (queue, set_up) = (self.queue.clone(), self.set_up);
             // A pool without threads still works, since those who wait run the jobs.
-            threads.extend(sync::spawn(self.name, move || queue.serve()));
+            threads.extend(sync::spawn(self.name, move || {
+                set_up();
+                queue.serve();
+            }));
         }
     }
 }

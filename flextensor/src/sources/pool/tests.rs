@@ -54,3 +54,24 @@ fn an_urgent_batch_does_not_wait_for_a_read_under_way() {
         paced.wait().unwrap();
     });
 }
+
+#[test]
+fn the_pool_helps_with_an_awaited_batch_whatever_stands_before_it() {
+    explore(200, || {
+        let (pool, begun) = (Pool::new("test", 2), Arc::new(Mutex::new(0)));
+        // A job ends only once three have begun.
+        let job = |_| -> Job {
+            let begun = begun.clone();
+            Box::new(move || {
+                *begun.lock() += 1;
+                while *begun.lock() < 3 {}
+                Ok(())
+            })
+        };
+        pool.submit(vec![job(0)], None, Turn::Behind(0), 1000);
+        while *begun.lock() == 0 {}
+        submit(&pool, &Log::default(), 0, Turn::Behind(0));
+        pool.submit((0..2).map(job).collect(), None, Turn::Behind(0), 1000).wait().unwrap();
+        assert_eq!(*begun.lock(), 3);
+    });
+}

@@ -109,7 +109,10 @@ pub fn options(variables: impl Iterator<Item = (String, OsString)>, mut file: Op
         // Other programs use the prefix too, so only a near miss of ours is an error.
         let mut known =
             KEYS.iter().map(|(key, _)| *key).chain(REPLACED.iter().flat_map(|(keys, _)| keys.iter().copied()));
-        if known.any(|known| is_slip_for(&key, known)) || is_slip_for(&key, "config_file") {
+        if known.any(|known| is_slip_for(&key, known))
+            || is_slip_for(&key, "config_file")
+            || ["include", "exclude"].contains(&key.as_str())
+        {
             let text = value.to_str().ok_or_else(|| Error::Config(format!("{name} is not UTF-8")))?;
             set(&mut options, &key, text.trim().into())
                 .map_err(|problem| Error::Config(format!("{name}: {problem}")))?;

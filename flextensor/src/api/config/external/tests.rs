@@ -71,6 +71,9 @@ fn mistakes_are_named_with_their_remedy() {
     let cases = [
         (read(&[("FT_BUDGTE", "1GB")], None), "did you mean `budget`"),
         (read(&[("FT_BUDGET", "lots")], None), "FT_BUDGET: `lots` is not a budget"),
+        (read(&[("FT_BUDGET", "0.5")], None), "`0.5` is not a budget"),
+        (in_file("a.toml", "budget = 0.25"), "`50%`"),
+        (read(&[("FT_EXCLUDE", "head")], None), "did you mean `exclude_patterns`"),
         (read(&[("FT_NUM_BLOCKS", "4")], None), "the planner sizes it from `budget`"),
         (read(&[("FT_PROFILING_ITERS", "-1")], None), "not a whole number"),
         (read(&[("FT_BUDGET", "1GB"), ("FT_MAX_GPU_MEM_FRACTION", "0.5")], None), "has set the budget already"),
