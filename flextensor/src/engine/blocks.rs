@@ -28,6 +28,7 @@ impl Engine {
         let is_chosen = ids.iter().all(|&id| state.store.weights[id].label.on_demand);
         if is_chosen {
             ids.iter().for_each(|&id| state.store.weights[id].chosen_with = Some(ids[0]));
+            state.window.note_choice(&state.store, ids);
         }
         state.block_entries += 1;
         let (entry, is_sure) = (state.block_entries, state.order.history.is_sure());

@@ -11,18 +11,20 @@ impl Engine {
     pub(super) fn observe(&self, state: &mut State, operands: &[impl Operand]) -> bool {
         let ids = || operands.iter().map(Operand::id);
         let first = ids().find(|&id| !state.store.weights[id].label.is_loose).or_else(|| ids().next());
+        let previous = std::mem::replace(&mut state.last_used, first);
         // A model of one operator repeats all the time, and has no order to learn.
-        if std::mem::replace(&mut state.last_used, first) == first
-            || first.is_some_and(|id| state.store.weights[id].is_repeated)
-        {
+        if previous == first || first.is_some_and(|id| state.store.weights[id].is_repeated) {
             return false;
+        }
+        if state.has_on_demand {
+            ids().for_each(|id| state.note_choice(previous, id));
         }
         let mut is_step = false;
         for id in ids() {
             let weights = state.store.weights.count();
             let weight = &mut state.store.weights[id];
             weight.uses = weight.uses.saturating_add(1);
-            weight.chosen_with = weight.chosen_with.or(weight.label.on_demand.then_some(id));
+
             let (model, is_young) = ((!weight.label.is_loose).then_some(weight.model), weight.is_young());
             let on_demand = weight.label.on_demand || is_young || weight.resident_requests > 0;
             is_step |= !is_young;
@@ -72,5 +74,20 @@ impl Engine {
             ended: None,
             unpacked_bytes: prepared.unpacked_bytes(),
         });
+    }
+}
+
+impl State {
+    /// Learns where choices are made from a weight and one of the previous operator.
+    fn note_choice(&mut self, previous: Option<usize>, id: usize) {
+        let was_chosen =
+            previous.and_then(|id| self.store.weights.get(id)).is_some_and(|weight| weight.label.on_demand);
+        let weight = &mut self.store.weights[id];
+        if weight.label.on_demand {
+            weight.chosen_with.get_or_insert(id);
+            self.window.note_choice(&self.store, &[id]);
+        } else {
+            weight.follows_choice |= was_chosen;
+        }
     }
 }

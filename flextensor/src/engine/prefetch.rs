@@ -13,6 +13,8 @@ pub struct Window {
     ahead: VecDeque<Option<usize>>,
     /// The next weight found no room, and no slot has come free since.
     pub is_blocked: bool,
+    /// The most room in the ring that one choice at run time has taken.
+    choice_bytes: usize,
 }
 
 impl Window {
@@ -30,6 +32,19 @@ impl Window {
         self.is_blocked = false;
     }
 
+    /// Notes weights that have been chosen together.
+    pub fn note_choice(&mut self, store: &Store, ids: &[usize]) {
+        self.choice_bytes = self.choice_bytes.max(ids.iter().map(|&id| store.slot_bytes(id)).sum());
+    }
+
+    /// Whether a choice that comes before this weight would push it out of the ring again.
+    fn would_be_displaced(&self, store: &Store, id: usize) -> bool {
+        let ids = self.ahead.iter().flatten().copied().chain([id]);
+        let beyond = ids.skip_while(|&id| store.weights.get(id).is_none_or(|weight| !weight.follows_choice));
+        let bytes: usize = beyond.map(|id| store.slot_bytes(id)).sum();
+        bytes > 0 && bytes + self.choice_bytes > store.ring.len
+    }
+
     pub fn fill(&mut self, store: &mut Store, order: &Order) {
         while !self.is_blocked
             && self.ahead.len() < REACH
@@ -41,10 +56,12 @@ impl Window {
                 Evidence::Doubted => false,
             });
             let marked = weight.map(|_| id);
+            let is_absent = weight.is_some_and(|weight| weight.spot.is_none() && weight.holds == 0);
+            if is_absent && self.choice_bytes > 0 && self.would_be_displaced(store, id) {
+                return;
+            }
             // A failure here will come again, and be reported, if an operator does need the weight.
-            if weight.is_some_and(|weight| weight.spot.is_none() && weight.holds == 0)
-                && !store.fetch(id, false).unwrap_or(false)
-            {
+            if is_absent && !store.fetch(id, false).unwrap_or(false) {
                 self.is_blocked = true;
                 return;
             }

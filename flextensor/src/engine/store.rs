@@ -74,6 +74,14 @@ impl Store {
         labels.filter(|label| !label.is_loose).map(|label| self.device.size(label.len).kept).sum()
     }
 
+    /// The room that a weight takes in the ring, if it streams.
+    pub fn slot_bytes(&self, id: usize) -> usize {
+        let streamed = self.weights.get(id).filter(|weight| !weight.choice.resident);
+        streamed.map_or(0, |weight| {
+            self.device.size(weight.cargo().map_or(weight.label.len, |cargo| cargo.len)).slot as usize
+        })
+    }
+
     pub fn insert(&mut self, weight: Weight, contents: Contents) -> usize {
         let id = self.weights.insert(weight);
         match contents {
@@ -124,7 +132,7 @@ impl Store {
             (false, false) => Turn::Behind(LEAST_UNDER_WAY.max(self.ring.len / 4)),
         };
         let (place, into) = if recurs {
-            let Some((offset, into)) = self.make_room(self.device.size(cargo.len).slot as usize, urgent)? else {
+            let Some((offset, into)) = self.make_room(id, urgent)? else {
                 return Ok(false);
             };
             (Place::Ring(offset), into)
@@ -151,10 +159,15 @@ impl Store {
         Ok(true)
     }
 
-    fn make_room(&mut self, len: usize, urgent: bool) -> Result<Option<(usize, Span)>> {
-        let weights = &self.weights;
-        let idle = self.ring.find(len, |id| weights[id].holds + weights[id].wanted == 0 && !weights[id].is_repeated);
-        let found = idle.or_else(|| urgent.then(|| self.ring.find(len, |id| weights[id].holds == 0))?);
+    fn make_room(&mut self, id: usize, urgent: bool) -> Result<Option<(usize, Span)>> {
+        let (weights, len) = (&self.weights, self.slot_bytes(id));
+        let evicting = |may_go: &dyn Fn(&Weight) -> bool| self.ring.find(len, |id| may_go(&weights[id]));
+        let is_idle = |weight: &Weight| weight.holds + weight.wanted == 0 && !weight.is_repeated;
+        let is_spent = |weight: &Weight| is_idle(weight) && weight.spot.as_ref().is_some_and(|spot| !spot.is_fresh);
+        // A chosen weight goes ahead of those that were fetched for later, but they are still coming.
+        let found = (weights[id].label.on_demand.then(|| evicting(&is_spent)).flatten())
+            .or_else(|| evicting(&is_idle))
+            .or_else(|| urgent.then(|| evicting(&|weight| weight.holds == 0))?);
         let Some((offset, in_the_way)) = found else { return Ok(None) };
         in_the_way.into_iter().try_for_each(|id| self.evict(id))?;
         let ring = match self.ring_buffer.take() {

@@ -60,6 +60,8 @@ pub struct Weight {
     pub block: Option<(Arc<str>, usize)>,
     /// If it is on demand and has been chosen: the first weight that was announced with it.
     pub chosen_with: Option<usize>,
+    /// It is not on demand itself, but has come right after one that is.
+    pub follows_choice: bool,
     /// `None` while the device has the only copy.
     pub raw: Option<Arc<Cargo>>,
     pub packed: Option<Arc<Cargo>>,
@@ -94,6 +96,7 @@ impl Weight {
             model,
             block: None,
             chosen_with: None,
+            follows_choice: false,
             raw: None,
             packed: None,
             choice: Choice::default(),

@@ -111,6 +111,30 @@ fn only_the_chosen_expert_is_fetched() {
     });
 }
 
+#[test]
+fn chosen_experts_do_not_push_out_what_was_fetched_for_later() {
+    on_each_device(|device| {
+        let marked = |vs: nn::Path| Marked {
+            router: layer(&vs / "router"),
+            experts: (0..4).map(|index| Backwards::new(&vs / index)).collect(),
+        };
+        let fixture = Fixture::new(device, |vs: &nn::Path| (0..4).map(|at| marked(vs / at)).collect::<Vec<_>>());
+        let x = input(device);
+        let run = |layers: &[Marked], pass: usize| {
+            let twice = |x: Tensor, layer: &Marked| layer.experts[pass % 2].forward(&layer.forward(&x, 2 + pass % 2));
+            layers.iter().fold(x.copy(), twice)
+        };
+        for matrices in [4, 5, 7, 9] {
+            let model = fixture.load_with(streaming(device, matrices)).unwrap();
+            (0..3).for_each(|pass| drop(run(&model, pass)));
+            let before = model.runtime().report().counters;
+            (3..13).for_each(|pass| assert_same(&run(&model, pass), &run(&fixture.plain, pass)));
+            let after = model.runtime().report().counters;
+            assert!(after.unused_prefetches - before.unused_prefetches < 10, "{matrices}: {before:?} {after:?}");
+        }
+    });
+}
+
 #[derive(Debug, Offloadable)]
 struct Tree<M> {
     node: M,
