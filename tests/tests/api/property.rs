@@ -1,7 +1,7 @@
 //! The invariants, under random models, budgets, orders, hints, writes, panics and failing reads.
 
 use flextensor::memory::Chunks;
-use flextensor::{Block, Budget, Error, Runtime};
+use flextensor::{Block, Budget, Error, Offloadable, Runtime, offload_block};
 use flextensor_tests::*;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -16,6 +16,8 @@ enum Action {
     Run(Vec<Index>),
     Chunked(Vec<Index>),
     Hint(Vec<Index>),
+    /// As weights on demand.
+    Choose(Vec<Index>),
     Panic(Vec<Index>),
     /// While the checkpoint seems to have changed.
     Unreadable(Vec<Index>),
@@ -29,12 +31,23 @@ enum Action {
     LetGo,
 }
 
+#[derive(Offloadable)]
+struct Experts(Vec<Tensor>);
+
+impl Experts {
+    #[offload_block(on_demand(0))]
+    fn run<T>(&self, work: impl FnOnce() -> T) -> T {
+        flextensor::block("chosen", &self.0, work)
+    }
+}
+
 fn action() -> impl Strategy<Value = Action> {
     let (one, some) = (any::<Index>, || prop::collection::vec(any::<Index>(), 0..10));
     prop_oneof![
         6 => some().prop_map(Action::Run),
         1 => some().prop_map(Action::Chunked),
         2 => some().prop_map(Action::Hint),
+        1 => some().prop_map(Action::Choose),
         1 => some().prop_map(Action::Panic),
         2 => some().prop_map(Action::Unreadable),
         3 => one().prop_map(Action::Write),
@@ -93,6 +106,10 @@ fn check(device: Device, shapes: &[(i64, Kind)], budget: u64, loads: bool, actio
                 assert_same(&chunked(&weights), &chunked(plain));
             }
             Action::Hint(order) => blocks.push(Block::enter("guess", &pick(&weights, order))),
+            Action::Choose(order) => {
+                let found = Experts(pick(&weights, order)).run(|| run(&x, &weights, order));
+                assert_same(&found.unwrap(), &run(&x, plain, order).unwrap());
+            }
             Action::Panic(order) => {
                 let panics = || {
                     flextensor::block("panics", &weights, || resume_unwind(Box::new(run(&x, &weights, order).is_ok())))
