@@ -48,6 +48,11 @@ fn each_interface(fixture: &Layers<impl Fn(&nn::Path) -> Chain>, widths: &[i64])
         |name: &str, model: Offloaded<Chain>| time(name, model.runtime(), 1.0, &|| model.forward(1), resident);
 
     case("`load`, derived", &|name| time_forward(name, load(fixture, config(0.25))));
+    case("`load`, from a file that `save` aligned", &|name| {
+        let aligned = fixture.folder.path().join("aligned.safetensors");
+        load(fixture, config(0.25)).save(&aligned).unwrap();
+        time_forward(name, quarter().load(&aligned, Chain::of(widths)).unwrap());
+    });
     case("`load`, unannotated", &|name| {
         let model = quarter().load(&path, |vs| Opaque(Chain::of(widths)(vs).0)).unwrap();
         time(name, model.runtime(), 1.0, &|| bare(&model, &x), resident);
