@@ -58,6 +58,14 @@ pub struct Fetch<'a> {
     pub turn: Turn,
     /// The cargo will be fetched again, so a faster way to it pays.
     pub recurs: bool,
+    /// What `begin_fetch` has done for this cargo and this memory.
+    pub begun: Option<Begun>,
+}
+
+/// The part of a fetch that has been begun ahead of the rest.
+pub struct Begun {
+    pub part: Span,
+    pub transfer: Arc<dyn Transfer>,
 }
 
 /// A fetch under way.
@@ -129,6 +137,16 @@ pub trait Device: Send + Sync {
     /// `fetch.into` is this device's memory. Nothing else uses it until the transfer has been waited for or abandoned,
     /// and its last readers have been passed to `reuse_after`.
     unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)>;
+
+    /// Begins a fetch into `into` of which only a part is free, or goes on with one in a larger part. Only a device whose
+    /// link has head starts does anything.
+    ///
+    /// # Safety
+    ///
+    /// As for `fetch`, but only for `free`. The result is abandoned, or passed on with the same cargo and `into`.
+    unsafe fn begin_fetch(&self, _cargo: &Cargo, _into: Span, _free: Span, begun: Option<Begun>) -> Option<Begun> {
+        begun
+    }
 
     /// Copies memory one tier down.
     ///

@@ -8,6 +8,7 @@ mod acquire;
 mod allowance;
 
 mod blocks;
+mod head_start;
 mod history;
 mod hold;
 mod loose;

@@ -62,6 +62,7 @@ impl Window {
             }
             // A failure here will come again, and be reported, if an operator does need the weight.
             if is_absent && !store.fetch(id, false).unwrap_or(false) {
+                let _ = store.give_head_start(id);
                 self.is_blocked = true;
                 return;
             }

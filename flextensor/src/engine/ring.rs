@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 #[derive(Default)]
 pub struct Ring {
@@ -33,6 +34,19 @@ impl Ring {
             }
             (start + len <= self.len).then_some((start, in_the_way))
         })
+    }
+
+    /// The slots that reach into a range, with their weights.
+    pub fn within(&self, range: Range<usize>) -> impl Iterator<Item = (Range<usize>, usize)> {
+        let slots = self.slots.range(..range.end).rev().map(|(&offset, &(len, id))| (offset..offset + len, id));
+        slots.take_while(move |(slot, _)| slot.end > range.start)
+    }
+
+    /// If `len` bytes fit on neither side of the newest slot: their offset at the end that has more room.
+    pub fn end_for(&self, len: usize) -> Option<usize> {
+        let (newest, _) = self.within(self.cursor.checked_sub(1)?..self.cursor).next()?;
+        let (before, after) = (newest.start, self.len - newest.end);
+        (before.max(after) < len && len <= self.len).then(|| if before >= after { 0 } else { self.len - len })
     }
 
     pub fn insert(&mut self, offset: usize, len: usize, id: usize) {

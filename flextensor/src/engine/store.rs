@@ -1,5 +1,6 @@
 //! The device's memory: resident weights, the ring and scratch. It follows the plan that it is given.
 
+use super::head_start::HeadStart;
 use super::ring::Ring;
 use super::weight::{Contents, Place, Spot, Weight, Weights};
 use crate::devices::{Buffer, Device, Fence, Fetch};
@@ -28,6 +29,7 @@ pub struct Store {
     pub device: Arc<dyn Device>,
     pub weights: Weights,
     pub ring: Ring,
+    pub(super) head_start: Option<HeadStart>,
     ring_buffer: Option<Box<dyn Buffer>>,
     pub scratch: Scratch,
     /// Bytes on the device now, and the most there have been.
@@ -44,6 +46,7 @@ impl Store {
             device,
             weights: Weights::default(),
             ring: Ring::default(),
+            head_start: None,
             ring_buffer: None,
             scratch: Scratch::default(),
             held: 0,
@@ -131,18 +134,16 @@ impl Store {
             (false, true) => Turn::Behind(LEAST_UNDER_WAY),
             (false, false) => Turn::Behind(LEAST_UNDER_WAY.max(self.ring.len / 4)),
         };
-        let (place, into) = if recurs {
-            let Some((offset, into)) = self.make_room(id, urgent)? else {
-                return Ok(false);
-            };
-            (Place::Ring(offset), into)
+        let (place, into, begun) = if recurs {
+            let Some(offset) = self.make_room(id, urgent)? else { return Ok(false) };
+            (Place::Ring(offset), self.ring_span()?.part(offset, self.slot_bytes(id)), self.take_head_start(offset))
         } else {
             let buffer = self.allocate(cargo.len)?;
             let into = buffer.span();
-            (Place::Own(buffer), into)
+            (Place::Own(buffer), into, None)
         };
         // SAFETY: the memory is new or was just evicted, and `discard` abandons the transfer before it is used again.
-        let started = unsafe { self.device.fetch(Fetch { cargo: &cargo, into, turn, recurs }) };
+        let started = unsafe { self.device.fetch(Fetch { cargo: &cargo, into, turn, recurs, begun }) };
         if let Place::Ring(offset) = place {
             self.ring.insert(offset, into.len, id);
         }
@@ -159,22 +160,31 @@ impl Store {
         Ok(true)
     }
 
-    fn make_room(&mut self, id: usize, urgent: bool) -> Result<Option<(usize, Span)>> {
-        let (weights, len) = (&self.weights, self.slot_bytes(id));
-        let evicting = |may_go: &dyn Fn(&Weight) -> bool| self.ring.find(len, |id| may_go(&weights[id]));
-        let is_idle = |weight: &Weight| weight.holds + weight.wanted == 0 && !weight.is_repeated;
-        let is_spent = |weight: &Weight| is_idle(weight) && weight.spot.as_ref().is_some_and(|spot| !spot.is_fresh);
+    /// Returns the offset of a slot that has been emptied.
+    fn make_room(&mut self, id: usize, urgent: bool) -> Result<Option<usize>> {
+        let (head_start, len) = (self.head_start_of(id), self.slot_bytes(id));
+        let weights = &self.weights;
+        let evicting = |may_go: fn(&Weight) -> bool| self.ring.find(len, |id| may_go(&weights[id]));
+        let may_go: fn(&Weight) -> bool = if urgent { |weight| weight.holds == 0 } else { Weight::is_idle };
+        let begun =
+            head_start.map(|offset| (offset, self.ring.within(offset..offset + len).map(|(_, id)| id).collect()));
         // A chosen weight goes ahead of those that were fetched for later, but they are still coming.
-        let found = (weights[id].label.on_demand.then(|| evicting(&is_spent)).flatten())
-            .or_else(|| evicting(&is_idle))
-            .or_else(|| urgent.then(|| evicting(&|weight| weight.holds == 0))?);
+        let is_spent = |weight: &Weight| weight.is_idle() && weight.spot.as_ref().is_some_and(|spot| !spot.is_fresh);
+        let found = (begun.filter(|(_, ids): &(_, SmallVec<_>)| ids.iter().all(|&id| may_go(&weights[id]))))
+            .or_else(|| weights[id].label.on_demand.then(|| evicting(is_spent))?)
+            .or_else(|| evicting(Weight::is_idle))
+            .or_else(|| urgent.then(|| evicting(may_go))?);
         let Some((offset, in_the_way)) = found else { return Ok(None) };
         in_the_way.into_iter().try_for_each(|id| self.evict(id))?;
+        Ok(Some(offset))
+    }
+
+    pub(super) fn ring_span(&mut self) -> Result<Span> {
         let ring = match self.ring_buffer.take() {
             Some(ring) => ring,
             None => self.allocate(self.ring.len)?,
         };
-        Ok(Some((offset, self.ring_buffer.insert(ring).span().part(offset, len))))
+        Ok(self.ring_buffer.insert(ring).span())
     }
 
     pub fn scratch(&mut self) -> Result<Span> {
@@ -223,6 +233,7 @@ impl Store {
     pub fn remove(&mut self, id: usize) -> Option<Weight> {
         // A device that cannot order its streams any more fails the next fetch too.
         let _ = self.discard(id);
+        self.head_start = None;
         let weight = self.weights.remove(id);
         if self.weights.count() == 0 {
             self.resize(0, 0);
@@ -277,6 +288,7 @@ impl Store {
 
     /// The ring must be empty if its length changes.
     fn resize(&mut self, ring: usize, scratch: usize) {
+        self.head_start = None;
         if ring != self.ring.len {
             self.ring = Ring::new(ring);
             let buffer = self.ring_buffer.take();
@@ -292,6 +304,7 @@ impl Store {
 impl Drop for Store {
     /// No transfer may outlive its memory, even if a weight was never forgotten.
     fn drop(&mut self) {
+        self.head_start = None;
         let spots = self.weights.iter().filter_map(|(_, weight)| weight.spot.as_ref());
         spots.filter_map(|spot| spot.transfer.as_ref()).for_each(|transfer| transfer.abandon());
     }

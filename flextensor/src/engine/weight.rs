@@ -130,6 +130,11 @@ impl Weight {
         self.raw.as_ref().is_some_and(|raw| raw.shared_pages().is_some())
     }
 
+    /// Whether nothing is known to need it again soon.
+    pub fn is_idle(&self) -> bool {
+        self.holds + self.wanted == 0 && !self.is_repeated
+    }
+
     /// Where it must live.
     pub fn placement(&self) -> Option<Placement> {
         if self.resident_requests > 0 { Some(Placement::Resident) } else { self.label.fixed }

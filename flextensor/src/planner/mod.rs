@@ -76,6 +76,8 @@ pub struct Link {
     pub bundled_rate: f64,
     /// Seconds by which a copy may start late. The ring is made large enough to hide them.
     pub slack: f64,
+    /// A copy that does not fit beside the one before it can begin in the part of its slot that is free.
+    pub has_head_starts: bool,
 }
 
 /// What unpacking costs.

@@ -20,7 +20,7 @@ pub fn pass_seconds(workload: &Workload, choices: &[Choice], ring: u64) -> f64 {
         busy = 0.0;
         for step in steps {
             let (item, choice) = (&items[step.item], choices[step.item]);
-            let compute = step.compute + if choice.packed { unpacking.seconds(item) } else { 0.0 };
+            let mut compute = step.compute + if choice.packed { unpacking.seconds(item) } else { 0.0 };
             if item.chosen_with != chosen.0 {
                 chosen = (item.chosen_with, now);
             }
@@ -30,6 +30,19 @@ pub fn pass_seconds(workload: &Workload, choices: &[Choice], ring: u64) -> f64 {
             }
             let size = item.size(choice.packed);
             let (slot, ring) = (size.slot.min(ring), ring.max(1));
+            let mut copy = link.seconds(size.moved);
+            (busy, compute) = (busy + copy, compute + copy * interference);
+            if let Some(&(start, _)) =
+                slots.back().filter(|_| link.has_head_starts && !choice.packed && item.chosen_with.is_none())
+                && let (before, after) = (start % ring, ring - start % ring - (cursor - start))
+                && before.max(after) < slot
+            {
+                // It takes the end with more room, whose older slots are let go at about the time of the last but one.
+                let free_from = slots.iter().rev().nth(1).map_or(0.0, |&(_, released)| released);
+                let early = copy * before.max(after) as f64 / slot as f64;
+                (link_free, copy) = (link_free.max(free_from) + early, copy - early);
+                cursor = (start / ring + 2) * ring + if before >= after { 0 } else { ring - slot };
+            }
             if cursor % ring + slot > ring {
                 cursor = cursor.next_multiple_of(ring);
             }
@@ -42,10 +55,8 @@ pub fn pass_seconds(workload: &Workload, choices: &[Choice], ring: u64) -> f64 {
             if item.chosen_with.is_some() {
                 link_free = link_free.max(chosen.1);
             }
-            let copy = link.seconds(size.moved);
             link_free += copy;
-            busy += copy;
-            now = now.max(link_free) + compute + copy * interference;
+            now = now.max(link_free) + compute;
             slots.push_back((cursor, now));
             cursor += slot;
         }

@@ -18,6 +18,10 @@ pub struct Span {
 }
 
 impl Span {
+    pub fn end(self) -> usize {
+        self.address + self.len
+    }
+
     pub fn part(self, offset: usize, len: usize) -> Self {
         assert!(offset + len <= self.len, "a part lies inside its span");
         Self { address: self.address + offset, len }

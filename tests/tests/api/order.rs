@@ -2,7 +2,7 @@
 
 use flextensor::{Placement, WeightInfo};
 use flextensor_tests::*;
-use tch::{Kind, Tensor};
+use tch::{Kind, Tensor, nn};
 
 #[test]
 fn a_slot_is_not_refilled_while_queued_kernels_read_it() {
@@ -93,6 +93,20 @@ fn experts_chosen_by_the_input_are_right_and_the_popular_ones_stay() {
         assert!(after.demand_loads > 0);
         assert!(after.streamed_bytes - before.streamed_bytes < 170 * MATRIX, "{}", model.runtime().report());
         assert_streamed(model.runtime());
+    });
+}
+
+#[test]
+fn neighbours_that_do_not_fit_together_are_right_in_any_budget() {
+    const WIDTHS: [i64; 8] = [WIDTH, 300, 411, 777, 600, 129, 900, WIDTH];
+    let layer = |vs: &nn::Path, at: usize| nn::linear(vs / at, WIDTHS[at], WIDTHS[at + 1], Default::default());
+    flextensor::__private::poison_evicted_memory();
+    on_each_device(|device| {
+        let fixture = Fixture::new(device, |vs: &nn::Path| (0..7).map(|at| layer(vs, at)).collect::<Vec<_>>());
+        let x = input(device);
+        for budget in (1_900_000..3_300_000).step_by(100_000) {
+            fixture.assert_same_under(budget, |layers| layers.iter().fold(x.copy(), |x, layer| x.apply(layer).tanh()));
+        }
     });
 }
 

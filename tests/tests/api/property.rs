@@ -160,10 +160,10 @@ proptest! {
     #[test]
     fn any_history_gives_the_same_bits_within_the_budget(
         shapes in prop::collection::vec(
-            (prop_oneof![20 => 1..300_i64, 1 => 4000..5000_i64], prop::sample::select(&[Kind::Float, Kind::BFloat16, Kind::Double])),
+            (prop_oneof![20 => 1..300_i64, 3 => 4000..7000_i64], prop::sample::select(&[Kind::Float, Kind::BFloat16, Kind::Double])),
             1..9,
         ),
-        budget in 1..120_000_u64,
+        budget in prop_oneof![3 => 1..120_000_u64, 1 => 400_000..1_200_000_u64],
         loads: bool,
         actions in prop::collection::vec(action(), 1..30),
     ) {

@@ -3,7 +3,7 @@
 mod bundle;
 mod read;
 
-use super::{Buffer, Capacity, Device, Fetch, Traits, Transfer, host_memory};
+use super::{Begun, Buffer, Capacity, Device, Fetch, Traits, Transfer, host_memory};
 use crate::codec::{self, Isa, Shape};
 use crate::error::{Error, Result};
 use crate::planner::{Link, Size, Unpacking};
@@ -53,7 +53,7 @@ impl Cpu {
         let traits = Traits {
             model: "cpu".into(),
             source: "disk",
-            link: Link { rate: 5e9, latency: 15e-6, bundled_rate: 4e9, slack: 0.5e-3 },
+            link: Link { rate: 5e9, latency: 15e-6, bundled_rate: 4e9, slack: 0.5e-3, has_head_starts: true },
             compute_rate: 20e9,
             unpacking: Unpacking { rate: 11e9 * f64::from(tch::get_num_threads().clamp(1, 6)), latency: 10e-6 },
             interference: 0.1,
@@ -88,7 +88,7 @@ impl Device for Cpu {
     unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)> {
         let Fetch { cargo, into, turn, .. } = fetch;
         // One that an operator waits for must not be held up by others.
-        if cargo.len < TINY && turn != Turn::First {
+        if cargo.len < TINY && turn != Turn::First && fetch.begun.is_none() {
             // SAFETY: passed on to the caller.
             return Ok((into.address, Arc::new(unsafe { self.bundler.add(cargo, into.part(0, cargo.len)) })));
         }
@@ -97,6 +97,11 @@ impl Device for Cpu {
         // SAFETY: passed on to the caller.
         let read = unsafe { Read::start(&self.pool, fetch, metered) };
         Ok((read.address, Arc::new(read)))
+    }
+
+    unsafe fn begin_fetch(&self, cargo: &Cargo, into: Span, free: Span, begun: Option<Begun>) -> Option<Begun> {
+        // SAFETY: passed on to the caller.
+        unsafe { Read::begin(&self.pool, cargo, into, free, begun) }
     }
 
     unsafe fn store(&self, from: Span) -> Result<Home> {

@@ -1,8 +1,8 @@
 //! One weight's way into the CPU's memory.
 
-use crate::devices::{Fetch, Stamp, Transfer};
+use crate::devices::{Begun, Fetch, Stamp, Transfer};
 use crate::error::Result;
-use crate::sources::{Batch, Extent, Home, Job, PAGE, Pool, STRETCH, Span, Supply};
+use crate::sources::{Batch, Cargo, Extent, Home, Job, PAGE, Pool, STRETCH, Span, Supply, Turn};
 use crate::sync::Mutex;
 use crate::torch;
 use std::sync::Arc;
@@ -14,56 +14,98 @@ pub struct Read {
     /// Where the bytes will be.
     pub address: usize,
     batch: Arc<Batch>,
-    /// Where they land, if that is elsewhere, until they have been moved.
+    /// Reads the part that the batch leaves out.
+    earlier: Option<Arc<dyn Transfer>>,
+    /// Where the bytes land, if that is elsewhere, until they have been moved.
     misplaced: Mutex<Option<Span>>,
 }
 
 impl Read {
+    fn new(address: usize, batch: Arc<Batch>, begun: Option<Begun>) -> Self {
+        Self { address, batch, earlier: begun.map(|begun| begun.transfer), misplaced: Mutex::new(None) }
+    }
+
     /// # Safety
     ///
     /// As for `Device::fetch`.
-    pub unsafe fn start(pool: &Pool, Fetch { cargo, into, turn, recurs }: Fetch, metered: usize) -> Self {
+    pub unsafe fn start(pool: &Pool, Fetch { cargo, into, turn, recurs, begun }: Fetch, metered: usize) -> Self {
         let supply = cargo.supply();
-        if let Supply::Stored(Home::File(extent)) = &supply
-            && recurs
-            && extent.conversion.is_none()
+        let Some(pages) = Pages::of(&supply, cargo.len, into).filter(|_| recurs) else {
+            begun.iter().for_each(|begun| begun.transfer.abandon());
             // SAFETY: passed on to the caller.
-            && let Some((jobs, landed)) = unsafe { in_place(extent, cargo.len, into) }
-        {
-            let turn = if extent.file.is_direct() { turn } else { turn.for_busy_jobs() };
-            let excess = landed.address % cargo.alignment;
-            let misplaced = Mutex::new((excess > 0).then_some(landed));
-            return Self { address: landed.address - excess, batch: pool.submit(jobs, None, turn, metered), misplaced };
-        }
+            let jobs = unsafe { supply.jobs(into.part(0, cargo.len)) };
+            return Self::new(into.address, pool.submit(jobs, None, turn.for_busy_jobs(), metered), None);
+        };
+        let done = begun.as_ref().map(|begun| begun.part);
+        let turn = if pages.extent.file.is_direct() { turn } else { turn.for_busy_jobs() };
+        let metered = metered.saturating_sub(done.map_or(0, |done| done.len));
         // SAFETY: passed on to the caller.
-        let jobs = unsafe { supply.jobs(into.part(0, cargo.len)) };
-        let batch = pool.submit(jobs, None, turn.for_busy_jobs(), metered);
-        Self { address: into.address, batch, misplaced: Mutex::new(None) }
+        let batch = pool.submit(unsafe { pages.jobs(pages.span, done) }, None, turn, metered);
+        let excess = pages.landed.address % cargo.alignment;
+        let misplaced = Mutex::new((excess > 0).then_some(pages.landed));
+        Self { misplaced, ..Self::new(pages.landed.address - excess, batch, begun) }
+    }
+
+    /// # Safety
+    ///
+    /// As for `Device::begin_fetch`.
+    pub unsafe fn begin(pool: &Pool, cargo: &Cargo, into: Span, free: Span, begun: Option<Begun>) -> Option<Begun> {
+        // The file of a packed form may be another by the time that the rest is read.
+        let supply = cargo.shape().is_none().then(|| cargo.supply());
+        let Some(pages) = supply.as_ref().and_then(|supply| Pages::of(supply, cargo.len, into)) else { return begun };
+        let start = free.address.next_multiple_of(PAGE).max(pages.span.address);
+        let end = (free.end() / PAGE * PAGE).min(pages.span.end());
+        let (part, done) =
+            (Span { address: start, len: end.saturating_sub(start) }, begun.as_ref().map(|begun| begun.part));
+        let Some(more) = part.len.checked_sub(done.map_or(0, |done| done.len)).filter(|more| *more > 0) else {
+            return begun;
+        };
+        // SAFETY: passed on to the caller.
+        let batch = pool.submit(unsafe { pages.jobs(part, done) }, None, Turn::Behind(0), more);
+        Some(Begun { part, transfer: Arc::new(Self::new(start, batch, begun)) })
     }
 }
 
-/// Jobs that read the whole pages around an extent straight into `into`, and where its `len` bytes land. `None` if the
-/// pages would not fit.
-///
-/// # Safety
-///
-/// `into` is host memory that is left to the jobs until they have run or been dropped.
-unsafe fn in_place(extent: &Extent, len: usize, into: Span) -> Option<(Vec<Job>, Span)> {
-    let skew = extent.offset as usize % PAGE;
-    let (start, needed) = (into.address.next_multiple_of(PAGE), skew + len);
-    let pages = Span { address: start, len: needed.next_multiple_of(PAGE) };
-    let job = |at: usize| -> Job {
-        let (extent, part) = (extent.clone(), pages.part(at, STRETCH.min(pages.len - at)));
-        let offset = extent.offset - skew as u64 + at as u64;
-        // SAFETY: by the contract, and the jobs' parts are disjoint.
-        Box::new(move || extent.file.read(offset, unsafe { part.as_mut() }, part.len.min(needed - at)))
-    };
-    let fits = start + pages.len <= into.address + into.len;
-    fits.then(|| ((0..pages.len).step_by(STRETCH).map(job).collect(), pages.part(skew, len)))
+/// The whole pages around an extent, as they lie in a slot into which they are read straight.
+struct Pages<'a> {
+    extent: &'a Extent,
+    span: Span,
+    /// The weight's own bytes.
+    landed: Span,
+}
+
+impl<'a> Pages<'a> {
+    /// `None` if a file does not hold the bytes as they are, or the pages would not fit.
+    fn of(supply: &'a Supply, len: usize, into: Span) -> Option<Self> {
+        let Supply::Stored(Home::File(extent @ Extent { conversion: None, .. })) = supply else { return None };
+        let skew = extent.offset as usize % PAGE;
+        let span = Span { address: into.address.next_multiple_of(PAGE), len: (skew + len).next_multiple_of(PAGE) };
+        (span.end() <= into.end()).then(|| Self { extent, span, landed: span.part(skew, len) })
+    }
+
+    /// Jobs that read some of the pages, less those among them that are `done`.
+    ///
+    /// # Safety
+    ///
+    /// `wanted` is host memory that is left to the jobs until they have run or been dropped.
+    unsafe fn jobs(&self, wanted: Span, done: Option<Span>) -> Vec<Job> {
+        let done = done.unwrap_or(Span { len: 0, ..wanted });
+        let job = |part: Span| -> Job {
+            let (extent, needed) = (self.extent.clone(), part.len.min(self.landed.end() - part.address));
+            let offset = extent.offset + part.address as u64 - self.landed.address as u64;
+            // SAFETY: by the contract, and the jobs' parts are disjoint.
+            Box::new(move || extent.file.read(offset, unsafe { part.as_mut() }, needed))
+        };
+        let stretches = |(start, end): (usize, usize)| {
+            (start..end).step_by(STRETCH).map(move |address| Span { address, len: STRETCH.min(end - address) })
+        };
+        [(wanted.address, done.address), (done.end(), wanted.end())].into_iter().flat_map(stretches).map(job).collect()
+    }
 }
 
 impl Transfer for Read {
     fn wait(&self) -> Result<()> {
+        self.earlier.iter().try_for_each(|earlier| earlier.wait())?;
         self.batch.wait()?;
         let mut misplaced = self.misplaced.lock();
         if let Some(landed) = *misplaced {
@@ -75,11 +117,14 @@ impl Transfer for Read {
     }
 
     fn has_arrived(&self) -> bool {
-        self.batch.has_succeeded() && self.misplaced.lock().is_none()
+        self.batch.has_succeeded()
+            && self.earlier.iter().all(|earlier| earlier.has_arrived())
+            && self.misplaced.lock().is_none()
     }
 
     fn abandon(&self) {
         self.batch.abandon();
+        self.earlier.iter().for_each(|earlier| earlier.abandon());
     }
 
     fn times(&self) -> Option<[Stamp; 2]> {

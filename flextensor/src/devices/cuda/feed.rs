@@ -112,7 +112,7 @@ impl Feed {
     ///
     /// As for `Device::fetch`.
     pub unsafe fn start(&self, fetch: Fetch, events: &Arc<OnceLock<Copied>>) -> Result<Option<Arc<Batch>>> {
-        let Fetch { cargo, into, turn, recurs } = fetch;
+        let Fetch { cargo, into, turn, recurs, .. } = fetch;
         let turn = turn.for_busy_jobs();
         let (shared, events, len) = (self.shared.clone(), events.clone(), cargo.len);
         let mirror = cargo.mirror.lock().clone();

@@ -82,7 +82,7 @@ impl Cuda {
         let traits = Traits {
             model: context.name()?,
             source: "host memory",
-            link: Link { rate: 25e9, latency: 10e-6, bundled_rate: 0.0, slack: 0.3e-3 },
+            link: Link { rate: 25e9, latency: 10e-6, bundled_rate: 0.0, slack: 0.3e-3, has_head_starts: false },
             compute_rate: 1.5e12,
             unpacking: Unpacking { rate: 1e12, latency: 5e-6 },
             interference: 0.0,
