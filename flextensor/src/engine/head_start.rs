@@ -101,7 +101,16 @@ mod tests {
                     Contents::Stored(Home::File(Extent::new(data.clone(), offset(id) as u64))),
                 );
             }
-            store.follow(&Plan { ring: 10 * UNIT as u64, ..Plan::default() }, |_, _| {}).unwrap();
+            store
+                .follow(
+                    &Plan {
+                        ring: 10 * UNIT as u64,
+                        choices: vec![Default::default(); units.len() + 1],
+                        ..Plan::default()
+                    },
+                    |_, _| {},
+                )
+                .unwrap();
             let check = |store: &Store, id: usize| {
                 let (spot, len) = (store.weights[id].spot.as_ref().unwrap(), store.weights[id].label.len);
                 spot.transfer.as_ref().unwrap().wait().unwrap();

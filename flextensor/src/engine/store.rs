@@ -30,6 +30,8 @@ pub struct Store {
     pub weights: Weights,
     pub ring: Ring,
     pub(super) head_start: Option<HeadStart>,
+    /// The latest fetch took one over.
+    had_head_start: bool,
     ring_buffer: Option<Box<dyn Buffer>>,
     pub scratch: Scratch,
     /// Bytes on the device now, and the most there have been.
@@ -47,6 +49,7 @@ impl Store {
             weights: Weights::default(),
             ring: Ring::default(),
             head_start: None,
+            had_head_start: false,
             ring_buffer: None,
             scratch: Scratch::default(),
             held: 0,
@@ -127,9 +130,9 @@ impl Store {
             self.peak_held = self.peak_held.max(self.held);
             return Ok(true);
         }
-        // Chosen weights are awaited one by one, so each gets the link to itself. Others may share it, but a ring that is
-        // filled in one go gives operators nothing meanwhile.
-        let turn = match (urgent, weight.label.on_demand) {
+        // Chosen weights and the rest of a head start are awaited at once, so they get the link to themselves. Others may
+        // share it, but a ring that is filled in one go gives operators nothing meanwhile.
+        let turn = match (urgent, weight.label.on_demand || self.had_head_start) {
             (true, _) => Turn::First,
             (false, true) => Turn::Behind(LEAST_UNDER_WAY),
             (false, false) => Turn::Behind(LEAST_UNDER_WAY.max(self.ring.len / 4)),
@@ -142,6 +145,7 @@ impl Store {
             let into = buffer.span();
             (Place::Own(buffer), into, None)
         };
+        self.had_head_start = begun.is_some();
         // SAFETY: the memory is new or was just evicted, and `discard` abandons the transfer before it is used again.
         let started = unsafe { self.device.fetch(Fetch { cargo: &cargo, into, turn, recurs, begun }) };
         if let Place::Ring(offset) = place {

@@ -5,10 +5,15 @@ use std::collections::VecDeque;
 
 /// The first period fills the ring, and the last is the one that is timed.
 const PERIODS: usize = 3;
+/// The share of a head start that is counted on. It comes in pieces, and later than a whole copy could.
+const HEAD_START_YIELD: f64 = 0.5;
 
 /// The seconds that one period takes in the steady state.
 pub fn pass_seconds(workload: &Workload, choices: &[Choice], ring: u64) -> f64 {
     let Workload { items, steps, link, unpacking, interference, .. } = workload;
+    // A ring with room for two is faster in practice, so head starts are counted on only where it cannot grow.
+    let could_stream = items.iter().zip(choices).filter(|(item, choice)| choice.resident && item.fixed.is_none());
+    let has_head_starts = link.has_head_starts && could_stream.map(|(item, _)| item.size.kept).sum::<u64>() < ring / 8;
     // Each slot in use: where it starts, counted in bytes since the start and never wrapped, and when it is let go.
     let mut slots = VecDeque::<(u64, f64)>::new();
     let (mut cursor, mut link_free, mut now, mut period) = (0, 0.0_f64, 0.0_f64, 0.0);
@@ -33,13 +38,13 @@ pub fn pass_seconds(workload: &Workload, choices: &[Choice], ring: u64) -> f64 {
             let mut copy = link.seconds(size.moved);
             (busy, compute) = (busy + copy, compute + copy * interference);
             if let Some(&(start, _)) =
-                slots.back().filter(|_| link.has_head_starts && !choice.packed && item.chosen_with.is_none())
+                slots.back().filter(|_| has_head_starts && !choice.packed && item.chosen_with.is_none())
                 && let (before, after) = (start % ring, ring - start % ring - (cursor - start))
                 && before.max(after) < slot
             {
                 // It takes the end with more room, whose older slots are let go at about the time of the last but one.
                 let free_from = slots.iter().rev().nth(1).map_or(0.0, |&(_, released)| released);
-                let early = copy * before.max(after) as f64 / slot as f64;
+                let early = HEAD_START_YIELD * copy * before.max(after) as f64 / slot as f64;
                 (link_free, copy) = (link_free.max(free_from) + early, copy - early);
                 cursor = (start / ring + 2) * ring + if before >= after { 0 } else { ring - slot };
             }
