@@ -1,7 +1,7 @@
 //! Moves bytes from their homes to a device, by a plan, ahead of the operators that need them. It does not know which
 //! device it drives.
 //!
-//! One lock guards all of it, and is not held while an operator runs or a transfer is awaited. A managed storage must
+//! One lock guards all of it, and is not held while an operator runs or awaits a transfer. A managed storage must
 //! never be dropped under that lock, since its destructor takes it.
 
 mod acquire;
