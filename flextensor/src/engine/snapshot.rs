@@ -75,7 +75,9 @@ impl State {
                 blocks.len() - 1
             });
             let block = &mut blocks[at];
-            block.streamed_bytes += used.fetched_bytes / passes.len() as u64;
+            // A resident weight was fetched too, before its first use.
+            block.streamed_bytes +=
+                used.fetched_bytes * u64::from(!self.store.weights[used.id].choice.resident) / passes.len() as u64;
             block.transfer_seconds += share * used.fetched_bytes as f64 / link_rate;
             block.compute_seconds += share * used.compute;
             block.unpack_seconds += share * used.unpack;
