@@ -142,7 +142,8 @@ fn from_file(path: &Path) -> Result<Options> {
     for (key, mut value) in table.into_iter().collect::<BTreeMap<_, _>>() {
         // The INI parser leaves a comment that follows a value in it.
         if let (FileFormat::Ini, ValueKind::String(text)) = (format, &mut value.kind)
-            && let Some(comment) = [" ;", " #", "\t;", "\t#"].iter().filter_map(|start| text.find(start)).min()
+            && let Some((comment, _)) =
+                text.match_indices([';', '#']).find(|(at, _)| text[..*at].ends_with(char::is_whitespace))
         {
             text.truncate(text[..comment].trim_end().len());
         }

@@ -25,7 +25,7 @@ fn every_format_gives_the_same_options_however_it_was_saved() {
         ("a.ini", "[flextensor]\nbudget = 2GiB\ninclude_patterns = a.*, b\npacking = no\nprofiling_iters = 3\n"),
         (
             "a.cfg",
-            "budget = 2GiB  ; half\ninclude_patterns = a.*, b # and c?\npacking = no\t# yet\nprofiling_iters = 3",
+            "budget = 2GiB \u{a0}; half\ninclude_patterns = a.*, b # and c?\npacking = no\t# yet\nprofiling_iters = 3",
         ),
     ];
     for (name, text) in files {
