@@ -12,7 +12,8 @@ impl Runtime {
     /// Puts a tensor, or all those of a module, under the budget for as long as they live. They stay ordinary tensors
     /// on the runtime's device, which move out when room is needed and back when used, with their writes.
     ///
-    /// A view brings the tensor that it views with it. Tensors that are managed already are left as they are, so a model can be passed again after it has grown.
+    /// A view brings the tensor that it views with it. Tensors that are managed already are left as they are, so a model
+    /// can be passed again after it has grown.
     ///
     /// ```
     /// # use tch::{Kind, Tensor};

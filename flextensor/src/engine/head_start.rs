@@ -16,7 +16,7 @@ const LEAST_STEP: usize = 8;
 pub struct HeadStart {
     cargo: Arc<Cargo>,
     /// Of the whole slot.
-    offset: usize,
+    pub offset: usize,
     free_bytes: usize,
     begun: Option<Begun>,
 }
@@ -30,7 +30,7 @@ impl Drop for HeadStart {
 impl Store {
     /// Reads as much as is free of a weight that has just found no room, if it is such a one.
     pub fn give_head_start(&mut self, id: usize) -> Result<()> {
-        self.head_start_of(id);
+        self.drop_head_start_unless_for(id);
         let (weight, len) = (&self.weights[id], self.slot_bytes(id));
         let Some(cargo) =
             weight.cargo().filter(|cargo| cargo.len >= SMALLEST && self.device.traits().link.has_head_starts).cloned()
@@ -58,11 +58,9 @@ impl Store {
         Ok(())
     }
 
-    /// The offset of this weight's head start. Any other is dropped.
-    pub(super) fn head_start_of(&mut self, id: usize) -> Option<usize> {
+    pub(super) fn drop_head_start_unless_for(&mut self, id: usize) {
         let is_its = |start: &HeadStart| self.weights[id].cargo().is_some_and(|cargo| Arc::ptr_eq(cargo, &start.cargo));
         self.head_start = self.head_start.take().filter(is_its);
-        self.head_start.as_ref().map(|start| start.offset)
     }
 
     /// Ends the head start. If it was made for this offset, the fetch takes it over.

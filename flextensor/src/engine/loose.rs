@@ -97,8 +97,7 @@ impl State {
     fn choose(&mut self, id: usize, choice: Choice) {
         let (plan, weight) = (&mut self.steering.plan, &mut self.store.weights[id]);
         let planned = |weight: &Weight| {
-            let len = weight.cargo().map_or(weight.label.len, |cargo| cargo.len);
-            if weight.choice.resident { self.store.device.size(len).kept } else { 0 }
+            if weight.choice.resident { self.store.device.size(weight.cargo_len()).kept } else { 0 }
         };
         plan.peak = plan.peak.saturating_sub(planned(weight));
         weight.choice = choice;

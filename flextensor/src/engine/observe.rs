@@ -17,7 +17,7 @@ impl Engine {
             return false;
         }
         if state.has_on_demand {
-            ids().for_each(|id| state.note_choice(previous, id));
+            ids().for_each(|id| state.learn_choices(previous, id));
         }
         let mut is_step = false;
         for id in ids() {
@@ -79,7 +79,7 @@ impl Engine {
 
 impl State {
     /// Learns where choices are made from a weight and one of the previous operator.
-    fn note_choice(&mut self, previous: Option<usize>, id: usize) {
+    fn learn_choices(&mut self, previous: Option<usize>, id: usize) {
         let was_chosen =
             previous.and_then(|id| self.store.weights.get(id)).is_some_and(|weight| weight.label.on_demand);
         let weight = &mut self.store.weights[id];

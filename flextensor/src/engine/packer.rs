@@ -37,9 +37,9 @@ impl Packer {
     /// Starts on every weight that could be packed and has not been tried, for at most `patience` passes.
     pub fn start(&mut self, weights: &Weights, patience: u64) {
         self.patience = patience;
-        let jobs = weights.iter().filter(|(_, weight)| weight.packed.is_none()).filter_map(|(id, weight)| {
-            let (layout, raw) = weight.label.layout.filter(|_| !weight.label.is_dormant).zip(weight.raw.clone())?;
-            let (cache, outcomes) = (self.cache.clone(), self.outcomes.clone());
+        let jobs = weights.iter().filter_map(|(id, weight)| {
+            let (layout, raw) = weight.unsurveyed()?;
+            let (raw, cache, outcomes) = (raw.clone(), self.cache.clone(), self.outcomes.clone());
             Some(Box::new(move || {
                 // A weight that cannot be read stays raw, and the operator that needs it reports why.
                 let packed = sources::pack(&raw, layout, cache.as_ref()).ok().flatten();

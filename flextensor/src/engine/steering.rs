@@ -186,9 +186,7 @@ impl Steering {
     /// Starts the survey if packing would probably repay it.
     fn consider_packing(&mut self, store: &mut Store, ready: &Workload, seconds: f64, periods: f64) {
         let Some(packer) = self.packer.as_ref().filter(|packer| !packer.is_busy()) else { return };
-        let untried = store.weights.iter().map(|(_, weight)| weight).filter(|weight| {
-            weight.label.layout.is_some() && !weight.label.is_dormant && weight.packed.is_none() && weight.raw.is_some()
-        });
+        let untried = store.weights.iter().map(|(_, weight)| weight).filter(|weight| weight.unsurveyed().is_some());
         let bytes = untried.map(|weight| weight.label.len as f64).sum::<f64>();
         if bytes == 0.0 || seconds < ready.compute_seconds() * (1.0 + LEAST_GAIN.1) {
             return;

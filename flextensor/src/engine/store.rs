@@ -83,9 +83,7 @@ impl Store {
     /// The room that a weight takes in the ring, if it streams.
     pub fn slot_bytes(&self, id: usize) -> usize {
         let streamed = self.weights.get(id).filter(|weight| !weight.choice.resident);
-        streamed.map_or(0, |weight| {
-            self.device.size(weight.cargo().map_or(weight.label.len, |cargo| cargo.len)).slot as usize
-        })
+        streamed.map_or(0, |weight| self.device.size(weight.cargo_len()).slot as usize)
     }
 
     pub fn insert(&mut self, weight: Weight, contents: Contents) -> usize {
@@ -166,7 +164,8 @@ impl Store {
 
     /// Returns the offset of a slot that has been emptied.
     fn make_room(&mut self, id: usize, urgent: bool) -> Result<Option<usize>> {
-        let (head_start, len) = (self.head_start_of(id), self.slot_bytes(id));
+        self.drop_head_start_unless_for(id);
+        let (head_start, len) = (self.head_start.as_ref().map(|start| start.offset), self.slot_bytes(id));
         let weights = &self.weights;
         let evicting = |may_go: fn(&Weight) -> bool| self.ring.find(len, |id| may_go(&weights[id]));
         let may_go: fn(&Weight) -> bool = if urgent { |weight| weight.holds == 0 } else { Weight::is_idle };

@@ -145,6 +145,16 @@ impl Weight {
         if self.choice.packed { self.packed.as_ref() } else { self.raw.as_ref() }
     }
 
+    /// The bytes of that form.
+    pub fn cargo_len(&self) -> usize {
+        self.cargo().map_or(self.label.len, |cargo| cargo.len)
+    }
+
+    /// Its layout and raw form, if it could be packed and has not been tried.
+    pub fn unsurveyed(&self) -> Option<(Layout, &Arc<Cargo>)> {
+        self.label.layout.filter(|_| !self.label.is_dormant && self.packed.is_none()).zip(self.raw.as_ref())
+    }
+
     /// Whether an operator could write to what the storage would point at, without the write being lost.
     pub fn is_writable(&self) -> bool {
         !self.choice.packed && self.loan.is_none()

@@ -1,7 +1,7 @@
 //! One model, small and large, through each interface.
 
 use crate::disk;
-use crate::models::Chain;
+use crate::models::{Chain, bare};
 use crate::race::{self, Race, config};
 use flextensor::memory::Chunks;
 use flextensor::{Budget, Config, Offloaded, Opaque, Runtime};
@@ -29,11 +29,6 @@ fn load(fixture: &Layers<impl Fn(&nn::Path) -> Chain>, config: Config) -> Offloa
     let mut model = fixture.load_with(config).unwrap();
     model.var_store_mut().freeze();
     model
-}
-
-/// The layers without a block.
-fn bare(layers: &[nn::Linear], x: &Tensor) -> Tensor {
-    layers.iter().fold(x.shallow_clone(), |x, layer| x.apply(layer).cos())
 }
 
 fn each_interface(fixture: &Layers<impl Fn(&nn::Path) -> Chain>, widths: &[i64]) {

@@ -26,8 +26,13 @@ impl Chain {
     #[offload_block]
     pub fn forward(&self, rows: i64) -> Tensor {
         let x = Tensor::ones([rows, self.0[0].ws.size()[1]], (self.0[0].ws.kind(), Device::Cpu));
-        self.0.iter().fold(x, |x, layer| x.apply(layer).cos())
+        bare(&self.0, &x)
     }
+}
+
+/// A chain's layers without a block.
+pub fn bare(layers: &[nn::Linear], x: &Tensor) -> Tensor {
+    layers.iter().fold(x.shallow_clone(), |x, layer| x.apply(layer).cos())
 }
 
 /// Eight layers, each of which picks two of sixteen experts.
