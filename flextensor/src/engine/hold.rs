@@ -34,8 +34,8 @@ pub enum Attempt {
 /// What must still happen before held weights can be bound. It needs no lock.
 #[derive(Default)]
 pub struct Preparation {
-    pub transfers: SmallVec<[(usize, Arc<dyn Transfer>); 2]>,
-    unpacks: SmallVec<[(Arc<Cargo>, usize, Span); 1]>,
+    pub transfers: SmallVec<(usize, Arc<dyn Transfer>), 2>,
+    unpacks: SmallVec<(Arc<Cargo>, usize, Span), 1>,
 }
 
 impl Preparation {
@@ -128,7 +128,7 @@ impl Store {
 
     /// Lays the packed operands out in the scratch, unless they are there already. `false` if they do not fit.
     fn plan_unpacks(&mut self, operands: &[impl Operand], preparation: &mut Preparation) -> Result<bool> {
-        let ids: SmallVec<[_; 2]> =
+        let ids: SmallVec<_, 2> =
             operands.iter().map(Operand::id).filter(|&id| self.weights[id].choice.packed).collect();
         self.device.compute_after(&self.scratch.fence)?;
         if ids.iter().all(|&id| self.unpacked_at(id).is_some()) {
@@ -185,7 +185,7 @@ impl Store {
 
     /// Ends a hold. Says whether a slot in the ring came free.
     pub fn let_go(&mut self, operands: &[impl Operand]) -> Result<bool> {
-        let mut shared = SmallVec::<[usize; 4]>::new();
+        let mut shared = SmallVec::<usize, 4>::new();
         for operand in operands {
             let weight = &mut self.weights[operand.id()];
             weight.holds -= 1;

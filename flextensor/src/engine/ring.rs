@@ -19,7 +19,7 @@ impl Ring {
     }
 
     /// The next place for `len` bytes where every weight in the way may go, and those weights.
-    pub fn find(&self, len: usize, may_go: impl Fn(usize) -> bool) -> Option<(usize, SmallVec<[usize; 4]>)> {
+    pub fn find(&self, len: usize, may_go: impl Fn(usize) -> bool) -> Option<(usize, SmallVec<usize, 4>)> {
         [self.cursor, 0].into_iter().find_map(|mut start| {
             let mut in_the_way = SmallVec::new();
             for (&offset, &(slot, id)) in self.slots.range(start..) {

@@ -20,7 +20,7 @@ pub struct Scratch {
     pub len: usize,
     buffer: Option<Box<dyn Buffer>>,
     /// The weights that it holds, with their addresses.
-    pub contents: SmallVec<[(usize, usize); 2]>,
+    pub contents: SmallVec<(usize, usize), 2>,
     /// After the last operator that read it.
     pub fence: Fence,
 }
@@ -173,7 +173,7 @@ impl Store {
             head_start.map(|offset| (offset, self.ring.within(offset..offset + len).map(|(_, id)| id).collect()));
         // A chosen weight goes ahead of those that were fetched for later, but they are still coming.
         let is_spent = |weight: &Weight| weight.is_idle() && weight.spot.as_ref().is_some_and(|spot| !spot.is_fresh);
-        let found = (begun.filter(|(_, ids): &(_, SmallVec<_>)| ids.iter().all(|&id| may_go(&weights[id]))))
+        let found = (begun.filter(|(_, ids): &(_, SmallVec<_, 4>)| ids.iter().all(|&id| may_go(&weights[id]))))
             .or_else(|| weights[id].label.on_demand.then(|| evicting(is_spent))?)
             .or_else(|| evicting(Weight::is_idle))
             .or_else(|| urgent.then(|| evicting(may_go))?);

@@ -30,25 +30,29 @@ pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, Raw, T>;
 // SAFETY: every way to take or release it goes through the mutex inside.
 unsafe impl RawMutex for Raw {
     const INIT: Self = Self(parking_lot::RawMutex::INIT);
-    type GuardMarker = GuardNoSend;
+    type Guard = GuardNoSend;
 
-    fn lock(&self) {
+    fn lock(&self) -> Self::Guard {
         while is_scheduled() {
             shuttle::thread::yield_now();
-            if self.try_lock() {
-                return;
+            if let Some(guard) = self.try_lock() {
+                return guard;
             }
         }
-        self.0.lock();
+        self.0.lock()
     }
 
-    fn try_lock(&self) -> bool {
+    fn try_lock(&self) -> Option<Self::Guard> {
         self.0.try_lock()
     }
 
-    unsafe fn unlock(&self) {
+    unsafe fn unlock(&self, guard: Self::Guard) {
         // SAFETY: passed on to the caller.
-        unsafe { self.0.unlock() }
+        unsafe { self.0.unlock(guard) }
+    }
+
+    fn is_locked(&self) -> bool {
+        self.0.is_locked()
     }
 }
 

@@ -14,7 +14,7 @@ use tch::{Kind, Tensor};
 /// The managed storages of one call that share a keeper. Their tags keep it alive.
 struct Group {
     keeper: *const dyn Keeper,
-    uses: SmallVec<[Use; 4]>,
+    uses: SmallVec<Use, 4>,
 }
 
 impl Group {
@@ -47,8 +47,8 @@ fn answer(call: &mut Call, schema: usize) -> Result<()> {
 
     let _eager = deferred::suspend();
     let writes = rule.writes(call);
-    let mut groups = SmallVec::<[Group; 1]>::new();
-    let (mut lookup, mut cast) = (SmallVec::<[Tensor; 2]>::new(), None);
+    let mut groups = SmallVec::<Group, 1>::new();
+    let (mut lookup, mut cast) = (SmallVec::<Tensor, 2>::new(), None);
     call.arguments(|operand| {
         if rule.class == Class::Lookup && operand.tag.is_some() == (operand.index == 0) {
             lookup.push(operand.tensor.shallow_clone());

@@ -17,8 +17,19 @@ use std::sync::{Arc, LazyLock};
 /// Once it is loaded, the stand-in is what the name `libcuda.so` finds.
 static STAND_IN: LazyLock<libloading::Library> = LazyLock::new(|| {
     // SAFETY: it has no initialisers.
-    unsafe { libloading::Library::new(std::env::current_exe().unwrap().with_file_name("libcuda_stand_in.so")) }.unwrap()
+    unsafe { libloading::Library::new(build_stand_in()) }.unwrap()
 });
+
+/// Has cargo build the stand-in, and say where it put it.
+fn build_stand_in() -> String {
+    let mut cargo = std::process::Command::new(env!("CARGO"));
+    cargo.args(["build", "--quiet", "--package", "cuda-stand-in", "--message-format", "json"]);
+    let output = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let mut messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>().flatten();
+    let artifact = messages.find(|message| message["target"]["name"] == "cuda_stand_in").unwrap();
+    artifact["filenames"][0].as_str().unwrap().to_owned()
+}
 
 macro_rules! stand_in {
     ($name:ident($($argument:expr => $type:ty),*)) => {
