@@ -4,8 +4,8 @@ use std::env;
 use std::path::PathBuf;
 
 fn main() {
-    let sources = ["src/torch/glue.cpp", "src/torch/scopes.cpp"];
-    sources.iter().for_each(|source| println!("cargo::rerun-if-changed={source}"));
+    let sources = ["call", "globals", "storage"].map(|name| format!("src/torch/glue/{name}.cpp"));
+    println!("cargo::rerun-if-changed=src/torch/glue");
     println!("cargo::rustc-check-cfg=cfg(libtorch_cuda)");
     if env::var_os("DOCS_RS").is_some() {
         return;

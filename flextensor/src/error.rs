@@ -32,7 +32,7 @@ pub enum Error {
     Pattern { pattern: String, problem: String },
 
     /// The operating system refused to read or write a file.
-    #[error("cannot {action} {}", .path.display())]
+    #[error("cannot {action} {}", shorten(.path.display().to_string()))]
     Io { action: &'static str, path: PathBuf, source: Arc<io::Error> },
 
     /// A file is not what it should be, or changed while in use.
@@ -60,6 +60,15 @@ pub enum Error {
     Torch(String),
 }
 
+/// Cuts the middle out of a text that is too long for a message, as one that quotes a file may be.
+pub(crate) fn shorten(mut text: String) -> String {
+    const KEPT: usize = 200;
+    if text.len() > 3 * KEPT {
+        text.replace_range(text.floor_char_boundary(KEPT)..text.ceil_char_boundary(text.len() - KEPT), " … ");
+    }
+    text
+}
+
 impl Error {
     /// For `map_err`: says what was being done to which file.
     pub(crate) fn io<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(E) -> Self {
@@ -67,7 +76,17 @@ impl Error {
     }
 
     pub(crate) fn file(path: &Path, problem: impl Into<String>) -> Self {
-        Self::File { path: path.to_owned(), problem: problem.into() }
+        Self::File { path: path.to_owned(), problem: shorten(problem.into()) }
+    }
+
+    /// For a panic that must not unwind into C++. Its message has been printed.
+    pub(crate) fn panicked() -> Self {
+        Self::Device("the runtime panicked while moving this operator's weights".into())
+    }
+
+    /// The text of the exception that an operator fails with.
+    pub(crate) fn for_libtorch(&self) -> String {
+        format!("flextensor: {}", self.in_full())
     }
 
     /// The message with its cause, for places that can carry only text.
@@ -85,7 +104,7 @@ impl fmt::Debug for Error {
 
 impl From<Error> for tch::TchError {
     fn from(error: Error) -> Self {
-        Self::Torch(format!("flextensor: {}", error.in_full()))
+        Self::Torch(error.for_libtorch())
     }
 }
 

@@ -43,7 +43,7 @@ fn main() {
             assert!(out == raw);
             println!("| {name} | {ratio:.3} | {isa} | {:.1} | {:.1} |", gigabytes / decoding, gigabytes / encoding);
         }
-        if gpu().is_some() {
+        if tch::Cuda::is_available() {
             // Larger than the GPU's cache.
             let raw = raw.repeat(8);
             let rate = raw.len() as f64 / 1e9 / time_gpu_unpacking(layout, &raw).unwrap();

@@ -1,7 +1,10 @@
 //! What the tests and benchmarks share: small models, checkpoints of them, and exact comparison.
 
+mod process;
+
+pub use process::*;
+
 use flextensor::{Budget, Config, Offloadable, Offloaded, Runtime, offload_block};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use tch::{Device, Kind, Tensor, nn};
 use tempfile::TempDir;
@@ -11,22 +14,33 @@ pub const WIDTH: i64 = 256;
 /// See [`WIDTH`].
 pub const MATRIX: u64 = (WIDTH * WIDTH * 4) as u64;
 
-/// The first GPU, or else a line on the terminal that says that something is skipped.
-pub fn gpu() -> Option<Device> {
-    static SAID: std::sync::Once = std::sync::Once::new();
-    if tch::Cuda::is_available() {
-        return Some(Device::Cuda(0));
-    }
-    // Written directly, since the test harness hides what passing tests print.
-    SAID.call_once(|| drop(writeln!(std::io::stderr(), "\nno GPU: the CUDA side of every test is SKIPPED")));
-    None
+/// Makes two tests of a function that takes a device: one on the CPU, and one on the first GPU that is ignored unless
+/// the tests are run with `--include-ignored`.
+#[macro_export]
+macro_rules! on_each_device {
+    ($test:ident) => {
+        mod $test {
+            #[test]
+            fn cpu() {
+                super::$test($crate::with_one_thread(tch::Device::Cpu));
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn cuda() {
+                super::$test($crate::with_one_thread(tch::Device::Cuda(0)));
+            }
+        }
+    };
 }
 
-/// Runs a test on the CPU, and on a GPU if there is one.
-pub fn on_each_device(test: impl Fn(Device)) {
-    // Tests run side by side, and libtorch's threads spin while they wait for one that has no core.
-    tch::set_num_threads(1);
-    [Device::Cpu].into_iter().chain(gpu()).for_each(test);
+/// Tests run side by side, and libtorch's threads spin while they wait for one that has no core. A test that is [`alone`]
+/// keeps them all.
+pub fn with_one_thread(device: Device) -> Device {
+    if role().is_none() {
+        tch::set_num_threads(1);
+    }
+    device
 }
 
 /// A runtime with a budget in bytes.
@@ -41,9 +55,13 @@ pub fn config(device: Device, bytes: u64) -> Config {
 
 /// A tensor's bytes, in row-major order.
 pub fn bytes_of(tensor: &Tensor) -> Vec<u8> {
-    let copy = tensor.detach().to_device_(Device::Cpu, tensor.kind(), false, true).contiguous();
-    let mut bytes = vec![0; copy.numel() * copy.kind().elt_size_in_bytes()];
-    copy.copy_data_u8(&mut bytes, copy.numel());
+    read_directly(&tensor.detach().to_device_(Device::Cpu, tensor.kind(), false, true))
+}
+
+/// The same through its pointer, if it is a contiguous tensor on the CPU.
+pub fn read_directly(tensor: &Tensor) -> Vec<u8> {
+    let mut bytes = vec![0; tensor.numel() * tensor.kind().elt_size_in_bytes()];
+    tensor.copy_data_u8(&mut bytes, tensor.numel());
     bytes
 }
 
@@ -193,6 +211,15 @@ pub fn write_raw(path: &Path, padding: usize, tensors: &[(&str, &str, Vec<i64>, 
 pub fn write_tensors(path: &Path, tensors: impl IntoIterator<Item = (String, Tensor)>) {
     let plain = |(name, tensor): (String, Tensor)| (name, tensor.detach().to_device(Device::Cpu).contiguous());
     Tensor::write_safetensors(&tensors.into_iter().map(plain).collect::<Vec<_>>(), path).unwrap();
+}
+
+/// Changes a file in place and then sets its time of modification back, as `cp -p` and `tar -x` do.
+pub fn keeping_the_time(path: &Path, change: impl FnOnce()) {
+    let modified = path.metadata().unwrap().modified().unwrap();
+    // Some file systems take their times from a clock that ticks every 10 ms.
+    std::thread::sleep(std::time::Duration::from_millis(11));
+    change();
+    std::fs::File::open(path).unwrap().set_modified(modified).unwrap();
 }
 
 /// The median time of `runs` calls, for benchmarks.

@@ -33,14 +33,25 @@ impl Runtime {
         self.admit(&Inventory::of_tensors(tensors), false)
     }
 
-    /// Makes managed tensors ordinary ones on the runtime's device, outside the budget. As with `manage` and tch's
-    /// `set_data`, no other thread may use them meanwhile.
+    /// Makes managed tensors ordinary ones on the runtime's device, outside the budget. Other threads may go on running
+    /// operators on them meanwhile.
     ///
     /// # Errors
     ///
-    /// If one cannot be read, or the device is full. Every tensor keeps its values.
+    /// If one cannot be read, the device is full, or a part hides its tensors. Every tensor keeps its values.
     pub fn release(&self, tensors: &impl Offloadable) -> Result<()> {
-        model::release(&Inventory::of_tensors(tensors), self.device())
+        model::release(&self.all_tensors_of(tensors)?, self.device())
+    }
+
+    /// Fails if some of them may be weights that only their `VarStore` knows.
+    fn all_tensors_of(&self, tensors: &impl Offloadable) -> Result<Inventory> {
+        let inventory = Inventory::of_tensors(tensors);
+        match inventory.unreachable_part().filter(|_| self.engine().has_hidden_weights()) {
+            Some(part) => Err(Error::Argument(format!(
+                "`{part}` hides its tensors; pass the `Offloaded` model itself, or the variables that you mean"
+            ))),
+            None => Ok(inventory),
+        }
     }
 
     /// Keeps the managed tensors of a module on the device, in the budget, until the result is dropped. A tensor that
@@ -48,9 +59,9 @@ impl Runtime {
     ///
     /// # Errors
     ///
-    /// If the budget has no room for them, or they cannot be read.
+    /// If the budget has no room for them, they cannot be read, or a part hides its tensors.
     pub fn keep_resident(&self, tensors: &impl Offloadable) -> Result<Resident> {
-        let inventory = Inventory::of_tensors(tensors);
+        let inventory = self.all_tensors_of(tensors)?;
         let ours = inventory.holdings.iter().filter_map(|holding| {
             Some((self.engine().id_of(&holding.views[0])?, Storage::of(&holding.views[0])?.bytes()))
         });

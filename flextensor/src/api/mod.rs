@@ -8,3 +8,4 @@ pub mod model;
 pub mod offloaded;
 pub mod runtime;
 pub mod training;
+pub mod variables;

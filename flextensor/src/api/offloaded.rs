@@ -1,9 +1,10 @@
 //! A model that a runtime has taken over.
 
-use super::annotate::{Offloadable, Visitor};
+use super::annotate::{Found, Offloadable, Visitor};
 use super::config::Config;
 use super::model::{self, Checkpoint, Findings, Inventory};
 use super::runtime::Runtime;
+use super::variables::Variables;
 use crate::error::{Error, Result};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -15,8 +16,8 @@ use tch::nn::{self, VarStore};
 impl Runtime {
     /// Builds a model whose variables stream from a checkpoint.
     ///
-    /// `construct` is the model's ordinary constructor. It allocates no variable and runs no initialiser. Constants
-    /// that it computes keep their values, though random ones are drawn in another order than usual.
+    /// `construct` is the model's ordinary constructor. It allocates no variable and runs no initialiser. What it computes
+    /// from a variable has the checkpoint's values, and its other constants have those that they would have without `load`.
     ///
     /// # Errors
     ///
@@ -29,7 +30,8 @@ impl Runtime {
     ) -> Result<Offloaded<M>> {
         let open = |path: &Path| self.open(path);
         let check = |inventory: &Inventory| self.check_patterns(inventory);
-        let (model, vars, findings) = model::load(&self.adopter(), &checkpoint.into(), &open, construct, check)?;
+        let (model, vars, findings) =
+            model::load(&self.adopter(), &checkpoint.into(), (&open, self.spill()), construct, check)?;
         if !self.is_enabled() {
             model::release(&Inventory::of(&model, &vars), self.device())?;
         }
@@ -56,8 +58,7 @@ impl Runtime {
     ///
     /// As for [`offload`](Self::offload).
     pub fn offload_with<M: Offloadable>(&self, model: M, vars: &VarStore) -> Result<Offloaded<M>> {
-        let mut shared = VarStore::new(self.device());
-        shared.variables_ = vars.variables_.clone();
+        let shared = model::share(vars, self.device());
         let (inventory, mut findings) = (Inventory::of(&model, &shared), Findings::default());
         if let Some(holding) = inventory.holdings.iter().find(|holding| holding.facts().is_managed) {
             return Err(Error::Model(format!("`{}` is offloaded already", holding.name())));
@@ -72,12 +73,12 @@ impl Runtime {
             model::release(&inventory, self.device())?;
         }
         drop(inventory);
-        self.engine().device().trim();
         Ok(self.wrap(model, shared, findings))
     }
 
     fn wrap<M>(&self, model: M, vars: VarStore, findings: Findings) -> Offloaded<M> {
-        Offloaded { model, vars, runtime: self.clone(), _findings: self.publish(findings) }
+        self.engine().trim();
+        Offloaded { model, vars: Variables { store: vars, runtime: self.clone() }, _findings: self.publish(findings) }
     }
 }
 
@@ -92,28 +93,26 @@ pub fn offload<M: Offloadable>(model: M, config: Config) -> Result<Offloaded<M>>
 
 /// A model whose weights a [`Runtime`] manages. It dereferences to the model.
 ///
-/// Its tensors work in every operator, but their memory cannot be read directly: `Vec::try_from(&weight)` and
-/// `VarStore::save` fail. Use `weight.copy()` and [`save`](Self::save).
+/// Its tensors do all that ordinary ones do, with the same bits.
 pub struct Offloaded<M> {
     model: M,
-    vars: VarStore,
-    runtime: Runtime,
+    vars: Variables,
     _findings: Arc<Findings>,
 }
 
 impl<M: Offloadable> Offloaded<M> {
     /// The runtime that manages it.
     pub fn runtime(&self) -> &Runtime {
-        &self.runtime
+        &self.vars.runtime
     }
 
     /// Its variables, as for an optimiser. It is empty for a model that was offloaded without its `VarStore`.
-    pub fn var_store(&self) -> &VarStore {
+    pub fn var_store(&self) -> &Variables {
         &self.vars
     }
 
     /// Its variables, as for `freeze`.
-    pub fn var_store_mut(&mut self) -> &mut VarStore {
+    pub fn var_store_mut(&mut self) -> &mut Variables {
         &mut self.vars
     }
 
@@ -138,7 +137,7 @@ impl<M: Offloadable> Offloaded<M> {
 
     /// The model and its variables. Tensors that have not been released stay managed.
     pub fn into_parts(self) -> (M, VarStore) {
-        (self.model, self.vars)
+        (self.model, self.vars.store)
     }
 }
 
@@ -159,6 +158,7 @@ impl<M> DerefMut for Offloaded<M> {
 impl<M: Offloadable> Offloadable for Offloaded<M> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         self.model.visit(visitor);
+        visitor.report(Found::Variables(&self.vars));
     }
 }
 

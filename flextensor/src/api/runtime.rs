@@ -30,6 +30,7 @@ struct Shared {
     config: Config,
     caching: Caching,
     throttle: Option<Arc<Throttle>>,
+    spill: Arc<Spill>,
     findings: Arc<Mutex<Vec<Weak<Findings>>>>,
 }
 
@@ -38,7 +39,8 @@ impl Runtime {
     ///
     /// # Errors
     ///
-    /// If an option is invalid, in code, the environment or the file, or the device is not there.
+    /// If an option is invalid, in code, the environment or the file, the device is not there, or `spill_dir`
+    /// cannot be written.
     pub fn new(config: Config) -> Result<Self> {
         crate::torch::check_version()?;
         let config = config.resolved()?;
@@ -52,10 +54,18 @@ impl Runtime {
         }
         let mut device = options.device.unwrap_or_else(Device::cuda_if_available);
         let throttle = options.max_read_rate.map(|rate| Arc::new(Throttle::new(rate)));
-        let spill = || Spill::new(options.spill_dir.clone(), throttle.clone());
+        let is_enabled = options.enabled != Some(false);
+        let spill = Arc::new(Spill::new(options.spill_dir.clone(), throttle.clone()));
+        if is_enabled && options.spill_dir.is_some() {
+            spill.new_file()?;
+        }
+        let cache = options.cache_dir.clone().filter(|_| is_enabled && options.packing != Some(false));
+        let cache = cache.map(|directory| Cache { directory, throttle: throttle.clone() });
+        // One that is filled can be read all the same.
+        let cache_failure = cache.as_ref().and_then(|cache| cache.check_writable().err());
         let opened: Result<Arc<dyn devices::Device>> = match device {
-            Device::Cpu => Ok(Arc::new(Cpu::new(spill()))),
-            Device::Cuda(index) => open_cuda(index, &config, spill()).map(|cuda| Arc::new(cuda) as _),
+            Device::Cpu => Ok(Arc::new(Cpu::new(spill.clone()))),
+            Device::Cuda(index) => open_cuda(index, &config, spill.clone()).map(|cuda| Arc::new(cuda) as _),
             other => {
                 Err(Error::Device(format!("weights cannot be streamed to {}; use the CPU or CUDA", device_name(other))))
             }
@@ -63,7 +73,7 @@ impl Runtime {
         let (driver, fallback) = match opened {
             Err(Error::Device(cause)) if options.cpu_fallback == Some(true) => {
                 device = Device::Cpu;
-                (Arc::new(Cpu::new(spill())) as _, Some(format!("running on the CPU, since {cause}")))
+                (Arc::new(Cpu::new(spill.clone())) as _, Some(format!("running on the CPU, since {cause}")))
             }
             opened => (opened?, None),
         };
@@ -73,15 +83,13 @@ impl Runtime {
             (true, _) => Caching::Keep,
             (false, Some(false)) => Caching::Drop,
         };
-        let is_enabled = options.enabled != Some(false);
         let settings = Settings {
-            gpu: if let Device::Cuda(index) = device { Some(index) } else { None },
             budget: if is_enabled { limit(options.budget.unwrap_or_default(), &*driver)? } else { Limit::Share(2.0) },
             max_slowdown: options.max_slowdown.filter(|_| is_enabled),
             discovery_iters: options.discovery_iters.unwrap_or(1).min(1 << 30),
             profiling_iters: options.profiling_iters.unwrap_or(10).min(1 << 30),
             packing: options.packing.unwrap_or(true),
-            cache: options.cache_dir.clone().map(|directory| Cache { directory, throttle: throttle.clone() }),
+            cache,
             profile_dir: options.profile_storage_dir.clone().filter(|_| is_enabled),
             profile_read_only: options.profile_read_only.unwrap_or(false),
             sharing: (is_enabled && options.shm_enabled == Some(true)).then(|| Sharing {
@@ -90,16 +98,22 @@ impl Runtime {
             }),
         };
         let engine = Engine::new(driver, settings)?;
-        fallback.into_iter().for_each(|note| engine.note(note));
-        Ok(Self(Arc::new(Shared { engine, device, config, caching, throttle, findings: Arc::default() })))
+        let cache_note = cache_failure.map(|error| format!("packed weights are not cached: {}", error.in_full()));
+        fallback.into_iter().chain(cache_note).for_each(|note| engine.note(note));
+        Ok(Self(Arc::new(Shared { engine, device, config, caching, throttle, spill, findings: Arc::default() })))
     }
 
     pub(super) fn engine(&self) -> &Engine {
         &self.0.engine
     }
 
-    pub(super) fn open(&self, path: &Path) -> Result<DataFile> {
-        DataFile::open(path, self.0.caching, self.0.throttle.clone())
+    pub(super) fn open(&self, path: &Path) -> Result<Arc<DataFile>> {
+        let (file, spill) = (DataFile::open(path, self.0.caching, self.0.throttle.clone())?, self.spill());
+        Ok(file.guarded(Box::new(move || spill.new_file().map(|(file, _)| file))))
+    }
+
+    pub(super) fn spill(&self) -> Arc<Spill> {
+        self.0.spill.clone()
     }
 
     /// Takes over tensors outside any model. Stashed ones leave the device.
@@ -220,7 +234,7 @@ fn limit(budget: Budget, device: &dyn devices::Device) -> Result<Limit> {
     })
 }
 
-fn open_cuda(index: usize, config: &Config, spill: Spill) -> Result<Cuda> {
+fn open_cuda(index: usize, config: &Config, spill: Arc<Spill>) -> Result<Cuda> {
     let context = cuda::open(index)?;
     let host = host_memory();
     let host_budget = match config.options.host_budget.unwrap_or_default().checked()? {

@@ -1,16 +1,27 @@
 //! How much RAM this process can really have.
 
 use super::Capacity;
+use rustix::process::{Resource, getrlimit};
 use std::fs;
 use std::path::Path;
 
-/// The names of a cgroup's limit, its use, and the two keys in `memory.stat` for file cache that can be reclaimed.
-const VERSION_2: [&str; 4] = ["memory.max", "memory.current", "active_file", "inactive_file"];
-const VERSION_1: [&str; 4] =
-    ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"];
+/// The names of a cgroup's limit and its use, the two keys in `memory.stat` for file cache that can be reclaimed, and the
+/// name of the limit above which its processes are throttled.
+const VERSION_2: ([&str; 4], Option<&str>) =
+    (["memory.max", "memory.current", "active_file", "inactive_file"], Some("memory.high"));
+const VERSION_1: ([&str; 4], Option<&str>) =
+    (["memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"], None);
+
+/// The process's own limits, with the keys in `/proc/self/status` for what counts against each.
+const PROCESS_LIMITS: [(Resource, &str); 2] = [(Resource::As, "VmSize:"), (Resource::Data, "VmData:")];
 
 pub fn host_memory() -> Capacity {
     under(Path::new("/"))
+}
+
+/// Without a limit of the process's own, Linux grants allocations and kills a process that uses too much.
+pub fn host_allocations_can_fail() -> bool {
+    PROCESS_LIMITS.iter().any(|(resource, _)| getrlimit(*resource).current.is_some())
 }
 
 fn under(root: &Path) -> Capacity {
@@ -24,8 +35,14 @@ fn under(root: &Path) -> Capacity {
         reserved: kibibytes(&process, "VmRSS:"),
         peak: kibibytes(&process, "VmHWM:"),
     };
+    for (resource, key) in PROCESS_LIMITS {
+        let Some(limit) = getrlimit(resource).current else { continue };
+        capacity.total = capacity.total.min(limit);
+        capacity.free = capacity.free.min(limit.saturating_sub(kibibytes(&process, key)));
+    }
     for line in read(&root.join("proc/self/cgroup")).lines() {
-        let (mount, [limit, usage, active, inactive], group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        let (mount, ([limit, usage, active, inactive], high), group) = match line.splitn(3, ':').collect::<Vec<_>>()[..]
+        {
             [_, "", group] => ("sys/fs/cgroup", VERSION_2, group),
             [_, controllers, group] if controllers.split(',').any(|name| name == "memory") => {
                 ("sys/fs/cgroup/memory", VERSION_1, group)
@@ -36,7 +53,8 @@ fn under(root: &Path) -> Capacity {
         for group in Path::new(group.trim_start_matches('/')).ancestors() {
             let folder = root.join(mount).join(group);
             let number = |name: &str| read(&folder.join(name)).trim().parse::<u64>().ok();
-            let (Some(limit), Some(usage)) = (number(limit), number(usage)) else { continue };
+            let limit = number(limit).into_iter().chain(high.and_then(number)).min();
+            let (Some(limit), Some(usage)) = (limit, number(usage)) else { continue };
             let statistics = read(&folder.join("memory.stat"));
             let cache = field(&statistics, active).unwrap_or(0) + field(&statistics, inactive).unwrap_or(0);
             capacity.total = capacity.total.min(limit);
@@ -84,6 +102,19 @@ mod tests {
             ),
         ]);
         assert_eq!((capacity.total, capacity.free), (1024 * MIB, 924 * MIB));
+    }
+
+    #[test]
+    fn the_limit_at_which_a_cgroup_is_throttled_counts_too() {
+        for max in ["max".into(), format!("{}", 2048 * MIB)] {
+            let capacity = with_files(&[
+                ("proc/self/cgroup", "0::/job\n".into()),
+                ("sys/fs/cgroup/job/memory.max", max),
+                ("sys/fs/cgroup/job/memory.high", format!("{}\n", 512 * MIB)),
+                ("sys/fs/cgroup/job/memory.current", format!("{}\n", 12 * MIB)),
+            ]);
+            assert_eq!((capacity.total, capacity.free), (512 * MIB, 500 * MIB));
+        }
     }
 
     #[test]

@@ -3,16 +3,19 @@
 mod cpu;
 pub mod cuda;
 mod host;
+mod rows;
 
 pub use cpu::{Cpu, poison_evicted_memory};
 pub use cuda::Cuda;
-pub use host::host_memory;
+pub use host::{host_allocations_can_fail, host_memory};
 
 use crate::codec::Shape;
 use crate::error::Result;
 use crate::planner::{Link, Size, Unpacking};
 use crate::sources::{Cargo, Home, HostBytes, Span, Turn};
 use crate::torch::Rows;
+use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -28,7 +31,21 @@ pub struct Traits {
     pub compute_rate: f64,
     pub unpacking: Unpacking,
     pub interference: f64,
+    /// Its memory is the host's, so direct reads of a tensor can go to it.
+    pub is_host: bool,
+    /// Set if its allocator wastes memory on small requests.
+    pub slabs: Option<Slabs>,
 }
+
+/// Resident weights under `below` bytes are allocated together, up to `most` bytes at a time.
+#[derive(Debug, Clone, Copy)]
+pub struct Slabs {
+    pub below: usize,
+    pub most: usize,
+}
+
+/// An address at which a weight can be read outside any operator, and what must be kept for that besides its home.
+pub type Address = (usize, Option<Box<dyn Any + Send>>);
 
 /// A device's memory, in bytes.
 #[derive(Debug, Clone, Copy, Default)]
@@ -45,7 +62,7 @@ pub struct Capacity {
 }
 
 /// Memory that operators can read. Dropping it waits for whatever the device still does with it.
-pub trait Buffer: Send {
+pub trait Buffer: Any + Send {
     fn span(&self) -> Span;
 }
 
@@ -54,6 +71,8 @@ pub struct Fetch<'a> {
     pub cargo: &'a Arc<Cargo>,
     /// At least as long as the cargo. The fetch may use all of it.
     pub into: Span,
+    /// The least that the bytes' address must be a multiple of, up to 64.
+    pub alignment: usize,
     /// When it should begin. A device may begin it sooner.
     pub turn: Turn,
     /// The cargo will be fetched again, so a faster way to it pays.
@@ -110,6 +129,16 @@ pub trait Device: Send + Sync {
     fn size(&self, len: usize) -> Size;
     fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>>;
 
+    /// Memory for one resident weight.
+    fn allocate_resident(&self, len: usize) -> Result<Box<dyn Buffer>> {
+        self.allocate(len)
+    }
+
+    /// What its allocator may take beyond the sizes of all that is allocated, for weights of so many bytes.
+    fn overhead(&self, _weight_bytes: u64) -> u64 {
+        0
+    }
+
     /// Takes over memory on this device that libtorch allocated.
     fn adopt(&self, buffer: Box<dyn Buffer>) -> Box<dyn Buffer> {
         buffer
@@ -155,8 +184,42 @@ pub trait Device: Send + Sync {
     /// `from` is this device's memory, and no operator on the host is writing it.
     unsafe fn store(&self, from: Span) -> Result<Home>;
 
-    /// Makes the rows of a table readable by an operator, without room on the device. `None` if it cannot.
-    fn lend(&self, table: &Arc<Cargo>, rows: Rows) -> Result<Option<Box<dyn Buffer>>>;
+    /// Brings some bytes of a home up to date with `from`. `false` if it cannot be changed in place.
+    ///
+    /// # Safety
+    ///
+    /// As for `store`.
+    unsafe fn update(&self, _home: &Home, _from: Span, _bytes: Range<usize>) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Like `store`, but the buffer's address goes on showing the bytes for as long as the home lives, even after the
+    /// buffer is dropped. `None` if this buffer cannot do that.
+    ///
+    /// # Safety
+    ///
+    /// Nothing is writing to any resident weight.
+    unsafe fn retire(&self, _buffer: &dyn Buffer) -> Result<Option<Home>> {
+        Ok(None)
+    }
+
+    /// Where this device's code can read a weight's home. With `insists`, a copy is made if the home has no such place.
+    fn address_of(&self, raw: &Arc<Cargo>, insists: bool) -> Result<Option<Address>>;
+
+    /// Lets a kernel read a table where it lies in host memory. `None` if it cannot.
+    fn lend(&self, _table: &Arc<Cargo>) -> Result<Option<Box<dyn Buffer>>> {
+        Ok(None)
+    }
+
+    /// Copies rows of a table to host memory.
+    ///
+    /// # Safety
+    ///
+    /// The rows' output is memory that nothing else uses.
+    unsafe fn gather(&self, table: Home, rows: Rows) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { rows::jobs(table, rows, 1) }.into_iter().try_for_each(|job| job())
+    }
 
     /// Whether packed weights can be unpacked here, or why not.
     fn check_unpacking(&self) -> Result<()>;
@@ -214,4 +277,7 @@ pub trait Device: Send + Sync {
 
     /// Gives freed memory back to the system.
     fn trim(&self) {}
+
+    /// Gives back the pages that direct reads have brought in. It is cheap enough to call after each pass.
+    fn trim_views(&self) {}
 }

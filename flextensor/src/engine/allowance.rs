@@ -26,12 +26,20 @@ pub struct Allowance {
     /// The device's peak when the runtime was made, which says nothing about this model.
     peak_before: u64,
     polled: Instant,
+    /// `working_bytes` before the latest allocation that failed.
+    before_giving_way: u64,
 }
 
 impl Allowance {
     pub fn new(limit: Limit, capacity: Capacity) -> Self {
-        let mut allowance =
-            Self { limit, bytes: 0, working_bytes: 0, peak_before: capacity.peak, polled: Instant::now() };
+        let mut allowance = Self {
+            limit,
+            bytes: 0,
+            working_bytes: 0,
+            peak_before: capacity.peak,
+            polled: Instant::now(),
+            before_giving_way: 0,
+        };
         allowance.work_out(capacity, 0, 0);
         allowance
     }
@@ -63,6 +71,26 @@ impl Allowance {
     /// Weights that were loaded in memory have counted as working memory until now.
     pub fn forget_working_memory(&mut self, capacity: Capacity) {
         (self.working_bytes, self.peak_before) = (0, capacity.peak);
+    }
+
+    /// What is held has been reset, so the device's peak so far can no longer be set against it.
+    pub fn forget_peak(&mut self, capacity: Capacity) {
+        self.peak_before = capacity.peak;
+    }
+
+    /// An allocation has failed, so working memory needs more than all that is free. It gets a quarter of what is held.
+    pub fn give_way(&mut self, capacity: Capacity, held: u64, is_first_attempt: bool) {
+        if is_first_attempt {
+            self.before_giving_way = self.working_bytes;
+        }
+        let in_use = capacity.used.saturating_sub(held);
+        self.working_bytes = self.working_bytes.max(in_use + capacity.free + held / 4);
+        self.bytes = self.available(capacity, held).min(self.bytes - self.bytes / 4);
+    }
+
+    /// No budget would have let the allocation succeed, so it says nothing of later passes.
+    pub fn undo_giving_way(&mut self) {
+        self.working_bytes = self.before_giving_way;
     }
 
     fn margin(capacity: Capacity) -> u64 {

@@ -13,7 +13,7 @@ impl Engine {
     /// A block is about to use `ids`, in this order, and will choose among `on_demand`. Returns what to pass to
     /// `leave_block`, if anything.
     pub fn enter_block(&self, name: &str, ids: &[usize], on_demand: &[usize]) -> Option<u64> {
-        let state = &mut *self.state.lock();
+        let state = &mut *self.lock().ok()?;
         // A tensor behind a lock may have been dropped since the block saw it.
         if ids.iter().chain(on_demand).any(|&id| state.store.weights.get(id).is_none()) {
             return None;
@@ -52,7 +52,7 @@ impl Engine {
     }
 
     pub fn leave_block(&self, entry: u64) {
-        let state = &mut *self.state.lock();
+        let Ok(state) = &mut self.lock() else { return };
         if state.order.withdraw(|hint| hint.entry == entry) {
             state.reset_window();
             state.prefetch();

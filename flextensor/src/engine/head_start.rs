@@ -91,9 +91,9 @@ mod tests {
         for (units, is_displaced) in
             [&[6, 7][..], &[3, 3, 3, 8]].into_iter().flat_map(|units| [(units, false), (units, true)])
         {
-            let mut store = Store::new(Arc::new(Cpu::new(Spill::new(None, None))));
+            let mut store = Store::new(Arc::new(Cpu::new(Arc::new(Spill::new(None, None)))));
             for (id, units) in units.iter().chain(&[3]).enumerate() {
-                let label = Label { len: units * UNIT, element_bytes: 4, ..Label::default() };
+                let label = Label { len: units * UNIT, ..Label::default() };
                 store.insert(
                     Weight::new(label, 0),
                     Contents::Stored(Home::File(Extent::new(data.clone(), offset(id) as u64))),

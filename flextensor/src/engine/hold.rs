@@ -1,27 +1,13 @@
 //! Holds an operator's weights on the device: all of them, or none.
 
 use super::store::Store;
-use super::weight::Place;
+use super::weight::{ALIGNMENT, Place, Weight};
 use crate::devices::{Device, Stamp, Transfer};
 use crate::error::Result;
 use crate::sources::{Cargo, Span};
+use crate::torch::Access;
 use smallvec::SmallVec;
 use std::sync::Arc;
-
-/// One weight that an operator needs, and the storage that must point at it.
-pub trait Operand {
-    fn id(&self) -> usize;
-    fn writes(&self) -> bool;
-
-    fn trains(&self) -> bool {
-        false
-    }
-
-    /// # Safety
-    ///
-    /// The address holds the weight until the next call, and calls for one weight do not race.
-    unsafe fn point_at(&self, address: Option<usize>);
-}
 
 pub enum Attempt {
     Held(Preparation),
@@ -59,27 +45,39 @@ impl Preparation {
     }
 }
 
+/// Whether a weight lies on the device at an address that this operator's kernel may not take.
+pub fn is_misaligned(weight: &Weight, access: &Access) -> bool {
+    let address = weight.spot.as_ref().filter(|spot| spot.packed.is_none()).map_or(0, |spot| spot.address);
+    !access.takes_any_alignment && !address.is_multiple_of(ALIGNMENT)
+}
+
 impl Store {
     /// `is_alone` says that no other operator holds anything.
-    pub fn hold(&mut self, operands: &[impl Operand], is_alone: bool) -> Result<Attempt> {
+    pub fn hold(&mut self, operands: &[Access], is_alone: bool) -> Result<Attempt> {
         let (mut is_absent, mut is_packed) = (false, false);
         for operand in operands {
-            let weight = &mut self.weights[operand.id()];
+            let weight = &mut self.weights[operand.id];
             if weight.holds > 0 && (!weight.is_bound || weight.loan.is_some()) {
                 return Ok(Attempt::Busy);
             }
-            if operand.writes() && weight.choice.packed {
+            if operand.written.is_some() && weight.choice.packed {
                 weight.label.layout = None;
                 return Ok(Attempt::NeedsPlan);
             }
-            is_absent |= weight.spot.is_none();
+            weight.label.takes_any_alignment &= operand.takes_any_alignment;
             is_packed |= weight.choice.packed;
+            match (is_misaligned(weight, operand), weight.holds) {
+                (false, _) => {}
+                (true, 0) => self.evict(operand.id)?,
+                (true, _) => return Ok(Attempt::Busy),
+            }
+            is_absent |= self.weights[operand.id].spot.is_none();
         }
         if is_packed && self.scratch.contents.iter().any(|&(id, _)| self.weights[id].holds > 0) {
             return Ok(Attempt::Busy);
         }
 
-        operands.iter().for_each(|operand| self.weights[operand.id()].holds += 1);
+        operands.iter().for_each(|operand| self.weights[operand.id].holds += 1);
         let mut preparation = Preparation::default();
         let mut fits = if is_absent { self.fetch_all(operands) } else { Ok(true) };
         if is_alone && matches!(fits, Ok(false)) {
@@ -90,36 +88,36 @@ impl Store {
             fits = self.plan_unpacks(operands, &mut preparation);
         }
         if !matches!(fits, Ok(true)) {
-            operands.iter().for_each(|operand| self.weights[operand.id()].holds -= 1);
+            operands.iter().for_each(|operand| self.weights[operand.id].holds -= 1);
             return fits.map(|_| if is_alone { Attempt::NeedsPlan } else { Attempt::Busy });
         }
         for operand in operands {
-            let Some(spot) = &mut self.weights[operand.id()].spot else { continue };
+            let Some(spot) = &mut self.weights[operand.id].spot else { continue };
             // The first use goes through the transfer even if it has ended, so that it is recorded.
             if !std::mem::take(&mut spot.is_fresh) {
                 spot.transfer.take_if(|transfer| transfer.has_arrived());
             }
-            preparation.transfers.extend(spot.transfer.clone().map(|transfer| (operand.id(), transfer)));
+            preparation.transfers.extend(spot.transfer.clone().map(|transfer| (operand.id, transfer)));
         }
         Ok(Attempt::Held(preparation))
     }
 
     /// Holds weights that need no preparation. Another operator may have made it on another stream, so this one waits too.
-    pub fn share(&mut self, operands: &[impl Operand]) -> Result<()> {
-        for spot in operands.iter().filter_map(|operand| self.weights[operand.id()].spot.as_ref()) {
+    pub fn share(&mut self, operands: &mut [Access]) -> Result<()> {
+        for spot in operands.iter().filter_map(|operand| self.weights[operand.id].spot.as_ref()) {
             spot.transfer.iter().try_for_each(|transfer| transfer.wait())?;
             if spot.packed.is_some() {
                 self.device.compute_after(&self.scratch.fence)?;
             }
         }
-        operands.iter().for_each(|operand| self.weights[operand.id()].holds += 1);
+        operands.iter().for_each(|operand| self.weights[operand.id].holds += 1);
         self.bind(operands);
         Ok(())
     }
 
-    fn fetch_all(&mut self, operands: &[impl Operand]) -> Result<bool> {
+    fn fetch_all(&mut self, operands: &[Access]) -> Result<bool> {
         for operand in operands {
-            if self.weights[operand.id()].spot.is_none() && !self.fetch(operand.id(), true)? {
+            if self.weights[operand.id].spot.is_none() && !self.fetch(operand.id, true)? {
                 return Ok(false);
             }
         }
@@ -127,9 +125,9 @@ impl Store {
     }
 
     /// Lays the packed operands out in the scratch, unless they are there already. `false` if they do not fit.
-    fn plan_unpacks(&mut self, operands: &[impl Operand], preparation: &mut Preparation) -> Result<bool> {
+    fn plan_unpacks(&mut self, operands: &[Access], preparation: &mut Preparation) -> Result<bool> {
         let ids: SmallVec<_, 2> =
-            operands.iter().map(Operand::id).filter(|&id| self.weights[id].choice.packed).collect();
+            operands.iter().map(|operand| operand.id).filter(|&id| self.weights[id].choice.packed).collect();
         self.device.compute_after(&self.scratch.fence)?;
         if ids.iter().all(|&id| self.unpacked_at(id).is_some()) {
             return Ok(true);
@@ -165,38 +163,34 @@ impl Store {
         Ok(())
     }
 
-    /// Points the storages at held weights whose preparation has run.
-    pub fn bind(&mut self, operands: &[impl Operand]) {
+    /// Gives an operator the addresses of held weights whose preparation has run.
+    pub fn bind(&mut self, operands: &mut [Access]) {
         for operand in operands {
-            let unpacked = self.unpacked_at(operand.id());
-            let weight = &mut self.weights[operand.id()];
-            if operand.writes() {
-                weight.mark_written();
-                self.streams_trained |= operand.trains() && !weight.stays && !weight.choice.resident;
-                weight.stays |= operand.trains();
+            if operand.written.is_some() {
+                self.begin_write(operand.id);
             }
-            if !std::mem::replace(&mut weight.is_bound, true) {
-                let lent = weight.loan.as_ref().map(|loan| loan.span().address);
-                // SAFETY: the weight is held until `let_go` unbinds it, and the engine's lock orders the calls.
-                unsafe { operand.point_at(lent.or(unpacked).or(weight.spot.as_ref().map(|spot| spot.address))) };
-            }
+            let unpacked = self.unpacked_at(operand.id);
+            let weight = &mut self.weights[operand.id];
+            self.streams_trained |= operand.trains && !weight.stays && !weight.choice.resident;
+            weight.stays |= operand.trains;
+            weight.is_bound = true;
+            let lent = weight.loan.as_ref().map(|loan| loan.span().address);
+            let address = lent.or(unpacked).or(weight.spot.as_ref().map(|spot| spot.address));
+            operand.address = address.expect("a held weight is on the device");
         }
     }
 
     /// Ends a hold. Says whether a slot in the ring came free.
-    pub fn let_go(&mut self, operands: &[impl Operand]) -> Result<bool> {
+    pub fn let_go(&mut self, operands: &[Access]) -> Result<bool> {
         let mut shared = SmallVec::<usize, 4>::new();
         for operand in operands {
-            let weight = &mut self.weights[operand.id()];
+            let weight = &mut self.weights[operand.id];
             weight.holds -= 1;
             if weight.holds == 0 {
-                weight.is_bound = false;
-                // SAFETY: null is always safe, and the engine's lock orders the calls.
-                unsafe { operand.point_at(None) };
-                weight.loan = None;
+                (weight.is_bound, weight.loan) = (false, None);
             }
             if weight.spot.as_ref().is_some_and(|spot| spot.packed.is_some() || matches!(spot.place, Place::Ring(_))) {
-                shared.push(operand.id());
+                shared.push(operand.id);
             }
         }
         let mut frees_slot = false;
@@ -217,13 +211,13 @@ impl Store {
     }
 
     /// Undoes a hold whose preparation failed, so that the next attempt starts afresh.
-    pub fn give_up(&mut self, operands: &[impl Operand]) -> Result<()> {
+    pub fn give_up(&mut self, operands: &[Access]) -> Result<()> {
         self.let_go(operands)?;
         self.scratch.contents.retain(|(id, _)| self.weights[*id].holds > 0);
         for operand in operands {
-            let weight = &self.weights[operand.id()];
+            let weight = &self.weights[operand.id];
             if weight.holds == 0 && weight.raw.is_some() {
-                self.discard(operand.id())?;
+                self.discard(operand.id)?;
             }
         }
         Ok(())

@@ -11,22 +11,12 @@ use crate::planner::{Choice, Placement};
 impl Engine {
     /// Takes over tensors, as `register` does. Dormant ones leave the device, and may be of any size.
     pub fn admit(&self, tensors: Vec<(Label, Contents)>) -> Result<Vec<usize>> {
-        let state = &mut *self.idle();
-        if std::mem::take(&mut state.has_lost_weights) {
-            state.steering.knowledge.forget_missing(&state.store);
-        }
-        let ids: Vec<_> = tensors.into_iter().map(|(label, contents)| state.insert_loose(label, contents)).collect();
-        if let Err(error) = state.place(&ids) {
-            ids.into_iter().for_each(|id| state.remove(id));
-            return Err(error);
-        }
-        state.store.peak_held = state.store.peak_held.max(state.store.held);
-        Ok(ids)
+        self.idle()?.admit(tensors, None)
     }
 
     /// Keeps weights resident until as many calls of `let_stream`. After an error nothing has changed.
     pub fn keep_resident(&self, ids: &[usize]) -> Result<()> {
-        let state = &mut *self.idle();
+        let state = &mut *self.idle()?;
         ids.iter().for_each(|&id| state.store.weights[id].resident_requests += 1);
         let mut load = || {
             if ids.iter().any(|&id| !state.store.weights[id].choice.resident) {
@@ -38,7 +28,7 @@ impl Engine {
     }
 
     pub fn let_stream(&self, ids: &[usize]) {
-        let state = &mut *self.state.lock();
+        let Ok(state) = &mut self.lock() else { return };
         for &id in ids {
             state.store.weights[id].resident_requests = state.store.weights[id].resident_requests.saturating_sub(1);
         }
@@ -47,21 +37,33 @@ impl Engine {
 }
 
 impl State {
-    fn insert_loose(&mut self, label: Label, contents: Contents) -> usize {
-        self.next_model += 1;
-        let id = self.store.insert(Weight::new(Label { is_loose: true, ..label }, self.next_model - 1), contents);
-        self.choose(id, Choice::default());
-        id
+    /// Adds tensors to the plan in force, as weights of a model or as loose ones. After an error nothing has changed.
+    pub(super) fn admit(&mut self, tensors: Vec<(Label, Contents)>, model: Option<usize>) -> Result<Vec<usize>> {
+        if self.store.weights.has_many_stale() {
+            self.forget_missing();
+        }
+        let mut insert = |(label, contents): (Label, Contents)| {
+            self.next_model += 1;
+            let layout = label.layout.filter(|_| model.is_some());
+            let label = Label { is_loose: model.is_none(), layout, ..label };
+            let id = self.store.insert(Weight::new(label, model.unwrap_or(self.next_model - 1)), contents);
+            self.choose(id, Choice::default());
+            id
+        };
+        let ids: Vec<_> = tensors.into_iter().map(&mut insert).collect();
+        self.place(&ids).inspect_err(|_| ids.iter().for_each(|&id| self.remove(id)))?;
+        self.store.peak_held = self.store.peak_held.max(self.store.held);
+        Ok(ids)
     }
 
     fn place(&mut self, ids: &[usize]) -> Result<()> {
         let mut needs_plan = false;
         for &id in ids {
-            let Label { len, is_dormant, fixed, .. } = self.store.weights[id].label;
+            let Label { len, is_dormant, is_loose, fixed, .. } = self.store.weights[id].label;
             let size = self.store.device.size(len);
             if !is_dormant && self.make_spare(size.kept)? {
                 self.choose(id, Choice { resident: true, packed: false });
-                self.newcomers.insert(self.store.weights[id].model, id);
+                self.newcomers.extend(is_loose.then_some((self.store.weights[id].model, id)));
             } else if fixed == Some(Placement::Resident) || (!is_dormant && size.slot > self.store.ring.len as u64) {
                 needs_plan = true;
             } else {
@@ -119,7 +121,6 @@ impl State {
             self.steering.knowledge.groups.retain(|group| !group.contains(&id));
         } else {
             self.recorder.restart();
-            self.has_lost_weights = true;
         }
     }
 }

@@ -5,8 +5,8 @@
 //! never be dropped under that lock, since its destructor takes it.
 
 mod acquire;
+mod address;
 mod allowance;
-
 mod blocks;
 mod head_start;
 mod history;
@@ -23,6 +23,7 @@ mod replan;
 mod ring;
 mod schedule;
 mod sharing;
+mod slabs;
 mod snapshot;
 mod steering;
 mod store;
@@ -36,8 +37,9 @@ pub use repeat::Repeat;
 pub use sharing::Sharing;
 pub use weight::{Contents, Label};
 
-use crate::devices::Device;
+use crate::devices::{Device, host_allocations_can_fail};
 use crate::error::{Error, Result};
+use crate::fork::Process;
 use crate::sources::{Cache, Home};
 use crate::sync::{Condvar, Mutex, MutexGuard};
 use crate::torch::Tag;
@@ -48,8 +50,9 @@ use prefetch::Window;
 use recorder::Recorder;
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use steering::Steering;
 use store::Store;
@@ -57,7 +60,6 @@ use tch::Tensor;
 
 #[derive(Clone, Default)]
 pub struct Settings {
-    pub gpu: Option<usize>,
     pub budget: Limit,
     pub max_slowdown: Option<f64>,
     pub discovery_iters: u32,
@@ -71,13 +73,17 @@ pub struct Settings {
 
 pub struct Engine {
     this: Weak<Self>,
-    state: Mutex<State>,
+    /// A forked child leaves the state and the device alone, even when it drops them.
+    process: Process,
+    state: ManuallyDrop<Mutex<State>>,
     /// Signalled when an operator binds or lets go.
     changed: Condvar,
-    device: Arc<dyn Device>,
+    device: ManuallyDrop<Arc<dyn Device>>,
     settings: Settings,
     /// Lets blocks skip their announcement without taking the lock.
     wants_hints: AtomicBool,
+    /// The budget is automatic, and allocations on the device can fail.
+    is_elastic: AtomicBool,
 }
 
 struct State {
@@ -89,8 +95,6 @@ struct State {
     models: Vec<models::Model>,
     next_model: usize,
     segments_opened: usize,
-    /// What is known may still mention ids that are free.
-    has_lost_weights: bool,
     /// Loose tensors that were given room when they came, the oldest first.
     newcomers: BTreeMap<usize, usize>,
     /// Operators that hold weights.
@@ -115,7 +119,6 @@ impl Engine {
             models: Vec::new(),
             next_model: 0,
             segments_opened: 0,
-            has_lost_weights: false,
             newcomers: BTreeMap::new(),
             holders: 0,
             last_used: None,
@@ -123,8 +126,17 @@ impl Engine {
             has_on_demand: false,
             failure: None,
         };
-        let (state, changed, wants_hints) = (Mutex::new(state), Condvar::new(), AtomicBool::new(true));
-        Ok(Arc::new_cyclic(|this| Self { this: this.clone(), state, changed, device, settings, wants_hints }))
+        let is_elastic = AtomicBool::new(is_elastic(settings.budget, &*device));
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            process: Process::current(),
+            state: ManuallyDrop::new(Mutex::new(state)),
+            changed: Condvar::new(),
+            device: ManuallyDrop::new(device),
+            settings,
+            wants_hints: AtomicBool::new(true),
+            is_elastic,
+        }))
     }
 
     pub fn share(&self) -> Arc<Self> {
@@ -132,60 +144,115 @@ impl Engine {
     }
 
     pub fn device(&self) -> &dyn Device {
-        &*self.device
+        &**self.device
     }
 
-    /// The state, at a moment when no operator holds a weight.
-    fn idle(&self) -> MutexGuard<'_, State> {
-        let mut state = self.state.lock();
+    /// The state, except in a forked child.
+    fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        self.process.check().map(|()| self.state.lock())
+    }
+
+    /// The same, at a moment when no operator holds a weight.
+    fn idle(&self) -> Result<MutexGuard<'_, State>> {
+        let mut state = self.lock()?;
         self.changed.wait_while(&mut state, |state| state.holders > 0);
-        state
+        Ok(state)
     }
 
     /// After an error the old budget stands.
     pub fn set_budget(&self, limit: Limit) -> Result<()> {
-        let State { steering, store, window, .. } = &mut *self.idle();
-        let (old, capacity) = (steering.allowance.clone(), self.device.capacity()?);
+        let State { steering, store, window, .. } = &mut *self.idle()?;
+        let capacity = self.device.capacity()?;
+        steering.allowance.measure(capacity, store.held, store.peak_held);
+        let old = steering.allowance.clone();
         steering.allowance.limit = limit;
         steering.allowance.work_out(capacity, store.held, store.weight_bytes());
         window.reset(store);
         steering.replan(store, |_, _| {}).inspect_err(|_| steering.allowance = old)?;
         store.peak_held = store.held;
+        steering.allowance.forget_peak(self.device.capacity()?);
+        self.is_elastic.store(is_elastic(limit, self.device()), Ordering::Relaxed);
         Ok(())
     }
 
+    /// Gives the memory that has been freed, and the pages of direct reads, back to the system.
+    pub fn trim(&self) {
+        if self.process.is_current() {
+            self.device.trim();
+        }
+    }
+
+    /// About what the budget will have free for a new model of so many bytes.
+    pub fn room_for(&self, bytes: u64) -> Result<u64> {
+        let State { steering, store, .. } = &*self.lock()?;
+        let mut allowance = steering.allowance.clone();
+        allowance.work_out(self.device.capacity()?, store.held, store.weight_bytes() + bytes);
+        Ok(allowance.bytes.saturating_sub(store.held))
+    }
+
     pub fn note(&self, note: String) {
-        self.state.lock().steering.note(note);
+        self.lock().into_iter().for_each(|mut state| state.steering.note(note.clone()));
     }
 
     pub fn pause_profiling(&self, is_paused: bool) {
-        let State { steering, recorder, .. } = &mut *self.state.lock();
-        steering.schedule.is_paused = is_paused;
-        recorder.restart();
-        recorder.is_timing = steering.schedule.wants_timing();
+        let Ok(mut state) = self.lock() else { return };
+        state.steering.schedule.is_paused = is_paused;
+        state.restart_timing();
     }
 
     pub fn clear_profile(&self) {
-        let State { steering, recorder, .. } = &mut *self.state.lock();
-        steering.knowledge.profile = Default::default();
-        steering.schedule.timed_left = self.settings.discovery_iters + self.settings.profiling_iters;
-        recorder.restart();
-        recorder.is_timing = steering.schedule.wants_timing();
+        let Ok(mut state) = self.lock() else { return };
+        state.steering.knowledge.profile = Default::default();
+        state.steering.schedule.timed_left = self.settings.discovery_iters + self.settings.profiling_iters;
+        state.restart_timing();
     }
 
     /// Where a weight can be read without room on the device. `None` if the device has its only copy.
-    pub fn home(&self, id: usize) -> Option<Home> {
-        self.idle().store.weights[id].raw.as_ref().map(|raw| raw.raw_home())
+    pub fn home(&self, id: usize) -> Result<Option<Home>> {
+        Ok(self.idle()?.store.weights[id].raw.as_ref().map(|raw| raw.raw_home()))
+    }
+
+    /// Whether any weight is known only through a `VarStore`.
+    pub fn has_hidden_weights(&self) -> bool {
+        self.lock().is_ok_and(|state| state.store.weights.iter().any(|(_, weight)| weight.label.is_hidden))
     }
 
     /// A tensor's id, if this engine keeps it.
     pub fn id_of(&self, tensor: &Tensor) -> Option<usize> {
-        Self::of(tensor).filter(|(engine, _)| std::ptr::eq(*engine, self)).map(|(_, id)| id)
+        Self::with(tensor, |engine, id| std::ptr::eq(engine, self).then_some(id))?
     }
 
-    /// The engine that keeps a tensor, and the tensor's id there.
-    pub fn of(tensor: &Tensor) -> Option<(&Self, usize)> {
-        let tag = Tag::of(tensor)?;
-        Some(((&*tag.keeper as &dyn Any).downcast_ref()?, tag.id))
+    /// Calls `read` with the engine that keeps a tensor, and the tensor's id there.
+    pub fn with<T>(tensor: &Tensor, read: impl FnOnce(&Self, usize) -> T) -> Option<T> {
+        Tag::with(tensor, |tag| Some(read((&*tag.keeper as &dyn Any).downcast_ref()?, tag.id)))?
     }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if self.process.is_current() {
+            // SAFETY: neither is used again.
+            unsafe {
+                ManuallyDrop::drop(&mut self.state);
+                ManuallyDrop::drop(&mut self.device);
+            }
+        }
+    }
+}
+
+impl State {
+    fn restart_timing(&mut self) {
+        self.recorder.restart();
+        self.recorder.is_timing = self.steering.schedule.wants_timing();
+    }
+
+    /// Drops all mention of weights that are gone, so that their ids can be used again.
+    fn forget_missing(&mut self) {
+        self.steering.knowledge.forget_missing(&self.store);
+        self.store.weights.free_stale();
+    }
+}
+
+fn is_elastic(limit: Limit, device: &dyn Device) -> bool {
+    limit == Limit::Auto && (!device.traits().is_host || host_allocations_can_fail())
 }

@@ -8,8 +8,10 @@ use crate::profile::Stored;
 use crate::sources::Segment;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use tch::{Kind, Tensor};
 
 /// A stored profile is taken as a sign that the model will run for this many passes.
 const PROFILED_PASSES: f64 = 1000.0;
@@ -29,12 +31,12 @@ impl Engine {
     ///
     /// With `progress`, or with a stored profile, resident weights are loaded now and not on their first use.
     pub fn register(&self, weights: Vec<(Label, Contents)>, progress: Option<&dyn Fn(u64, u64)>) -> Result<Vec<usize>> {
-        let state = &mut *self.idle();
+        let state = &mut *self.idle()?;
         let serial = state.next_model;
         state.next_model += 1;
         state.window.reset(&mut state.store);
         state.recorder.restart();
-        state.steering.knowledge.forget_missing(&state.store);
+        state.forget_missing();
 
         let names = weights.iter().map(|(label, _)| (label.name.as_str(), label.len));
         let is_kept = self.settings.profile_dir.is_some() || self.settings.sharing.is_some();
@@ -58,13 +60,15 @@ impl Engine {
             .declare(steps.iter().map(|step| step.item).filter(|&id| !state.store.weights[id].label.on_demand));
         state.steering.knowledge.declared.extend(steps);
         let allowance = state.steering.allowance.clone();
-        if let Err(error) = self.settle(state, &ids, is_profiled, progress) {
+        // `progress` is the user's, and may panic.
+        let settled = catch_unwind(AssertUnwindSafe(|| self.settle(state, &ids, is_profiled, progress)));
+        if !matches!(settled, Ok(Ok(()))) {
             state.steering.allowance = allowance;
-            ids.into_iter().for_each(|id| state.remove(id));
+            ids.iter().for_each(|&id| state.remove(id));
             // Other models get back the room that this one took.
             let _ = state.replan();
-            return Err(error);
         }
+        settled.unwrap_or_else(|panic| resume_unwind(panic))?;
         if !ids.is_empty() {
             state.models.push(Model { serial, weights: ids.len(), profile, segment });
         }
@@ -196,9 +200,24 @@ impl Engine {
             .for_each(|error| state.steering.note(format!("the profile is not saved: {}", error.in_full())));
     }
 
+    /// Takes over memory that replaces a weight's, under that weight's name and in its model.
+    pub(super) fn admit_successor(&self, old: usize, bytes: Tensor, kind: Kind) -> Result<usize> {
+        let state = &mut *self.idle()?;
+        let Weight { label, model, .. } = &state.store.weights[old];
+        let (label, serial) = (label.clone().with_elements(bytes.numel(), Some(kind)), *model);
+        let at = state.models.iter().position(|model| model.serial == serial);
+        let id = state.admit(vec![(label, Contents::OnDevice(Box::new(bytes)))], at.map(|_| serial))?[0];
+        if let Some(at) = at {
+            state.models[at].weights += 1;
+            // The order and the times are those of other weights now.
+            state.steering.schedule.timed_left = self.settings.discovery_iters + self.settings.profiling_iters;
+        }
+        Ok(id)
+    }
+
     /// A weight's storage is gone.
     pub fn forget(&self, id: usize) {
-        let state = &mut *self.state.lock();
+        let Ok(state) = &mut self.lock() else { return };
         let serial = state.store.weights[id].model;
         let Some(at) = state.models.iter().position(|model| model.serial == serial) else { return state.remove(id) };
         if state.models[at].profile.is_some() {

@@ -1,15 +1,16 @@
 //! Tells the order, the recorder and the steering of each operator.
 
-use super::hold::{Operand, Preparation};
+use super::hold::Preparation;
 use super::recorder::Times;
 use super::{Engine, State};
 use crate::devices::Stamp;
+use crate::torch::Access;
 use std::sync::atomic::Ordering;
 
 impl Engine {
     /// Notes the uses. `false` if they only repeat the last, which makes them part of that step.
-    pub(super) fn observe(&self, state: &mut State, operands: &[impl Operand]) -> bool {
-        let ids = || operands.iter().map(Operand::id);
+    pub(super) fn observe(&self, state: &mut State, operands: &[Access]) -> bool {
+        let ids = || operands.iter().map(|operand| operand.id);
         let first = ids().find(|&id| !state.store.weights[id].label.is_loose).or_else(|| ids().next());
         let previous = std::mem::replace(&mut state.last_used, first);
         // A model of one operator repeats all the time, and has no order to learn.
@@ -32,6 +33,7 @@ impl Engine {
                 state.window.reset(&mut state.store);
             }
             if !is_young && let Some(ended) = state.recorder.observe(id, model) {
+                self.device.trim_views();
                 let was_timing = state.recorder.is_timing;
                 state.steering.end_pass(ended, &mut state.recorder, &mut state.store);
                 state.recorder.is_timing = state.steering.schedule.wants_timing();
@@ -56,12 +58,12 @@ impl Engine {
     pub(super) fn record(
         &self,
         state: &mut State,
-        operands: &[impl Operand],
+        operands: &[Access],
         prepared: &Preparation,
         asked: Stamp,
         arrived: Option<Stamp>,
     ) {
-        for id in operands.iter().map(Operand::id).filter(|&id| !state.store.weights[id].is_young()) {
+        for id in operands.iter().map(|operand| operand.id).filter(|&id| !state.store.weights[id].is_young()) {
             let transfer = prepared.transfers.iter().find(|(fetched, _)| *fetched == id);
             let bytes = transfer.and(state.store.weights[id].cargo()).map_or(0, |cargo| cargo.len as u64);
             state.recorder.visit(id, bytes, transfer.and_then(|(_, transfer)| transfer.times()));

@@ -1,7 +1,7 @@
 //! Keeps the weights of an operation in the ring while it is repeated on chunk after chunk.
 
 use super::Engine;
-use crate::torch::Use;
+use crate::torch::Access;
 use std::cell::RefCell;
 use std::sync::Arc;
 
@@ -37,7 +37,7 @@ impl Repeat {
 impl Drop for Repeat {
     fn drop(&mut self) {
         for (engine, id) in self.is_outermost.then(|| KEPT.take()).flatten().into_iter().flatten() {
-            let state = &mut *engine.state.lock();
+            let Ok(state) = &mut engine.lock() else { continue };
             state.store.weights.get_mut(id).into_iter().for_each(|weight| weight.is_repeated = false);
             state.window.is_blocked = false;
         }
@@ -46,11 +46,11 @@ impl Drop for Repeat {
 
 impl Engine {
     /// Notes weights that an operator has just acquired.
-    pub(super) fn note_repeat(&self, uses: &[Use]) {
+    pub(super) fn note_repeat(&self, uses: &[Access]) {
         let _ = KEPT.try_with(|kept| {
             let Some(kept) = &mut *kept.borrow_mut() else { return };
             let state = &mut *self.state.lock();
-            for Use { id, .. } in uses {
+            for Access { id, .. } in uses {
                 let weight = &mut state.store.weights[*id];
                 if !weight.label.is_loose && !weight.label.is_dormant && !weight.is_repeated {
                     weight.is_repeated = true;
@@ -61,7 +61,7 @@ impl Engine {
     }
 
     fn fit_together(&self, mut group: Vec<usize>) {
-        let state = &mut *self.idle();
+        let Ok(state) = &mut self.idle() else { return };
         group.retain(|&id| state.store.weights.get(id).is_some_and(|weight| weight.is_repeated));
         if group.iter().all(|&id| state.store.weights[id].spot.is_some()) {
             return;

@@ -1,8 +1,8 @@
 //! The occasions on which the plan changes while models run.
 
 use super::State;
-use super::hold::Operand;
 use crate::error::Result;
+use crate::torch::Access;
 
 impl State {
     /// Changes the plan if that is due and nothing is held.
@@ -19,6 +19,20 @@ impl State {
         Ok(())
     }
 
+    /// Shrinks an automatic budget for an allocation that has failed. `false` if it cannot shrink any more; the working
+    /// memory that was expected before the first attempt is then expected again. No operator may hold anything.
+    pub(super) fn yield_memory(&mut self, attempt: u32) -> bool {
+        let (planned, Ok(capacity)) = (self.steering.plan.peak, self.store.device.capacity()) else { return false };
+        self.steering.allowance.give_way(capacity, self.store.held, attempt == 0);
+        let has_shrunk = self.replan().is_ok() && self.steering.plan.peak < planned;
+        self.recorder.stop_timing();
+        self.store.device.trim();
+        if !has_shrunk {
+            self.steering.allowance.undo_giving_way();
+        }
+        has_shrunk
+    }
+
     pub(super) fn replan(&mut self) -> Result<()> {
         self.reset_window();
         self.steering.replan(&mut self.store, |_, _| {})
@@ -31,8 +45,8 @@ impl State {
         self.replan().inspect_err(|_| drop(self.steering.knowledge.groups.pop()))
     }
 
-    pub(super) fn plan_for_operator(&mut self, operands: &[impl Operand]) -> Result<()> {
-        let ids = || operands.iter().map(Operand::id);
+    pub(super) fn plan_for_operator(&mut self, operands: &[Access]) -> Result<()> {
+        let ids = || operands.iter().map(|operand| operand.id);
         ids().for_each(|id| self.store.weights[id].label.is_dormant = false);
         self.plan_for(ids().collect()).inspect_err(|_| {
             // Later plans need no room for a weight that has never had any.

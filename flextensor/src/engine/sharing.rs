@@ -21,7 +21,7 @@ impl Engine {
         let mut stored = Vec::new();
         for (id, weight) in ids.iter().map(|&id| (id, &state.store.weights[id])) {
             let Some(extent) = weight.raw.as_ref().and_then(|raw| raw.in_checkpoint()) else { continue };
-            let key = (extent.file.identity()?, extent.offset, weight.label.len, format!("{:?}", extent.conversion));
+            let key = (extent.file.identity(), extent.offset, weight.label.len, format!("{:?}", extent.conversion));
             stored.push((key, id, Home::File(extent)));
         }
         if stored.is_empty() {

@@ -89,13 +89,13 @@ impl State {
 
 impl Engine {
     pub fn forecast(&self, budget: u64) -> Result<Forecast> {
-        let state = self.state.lock();
+        let state = self.lock()?;
         let (workload, passes) = state.outlook();
         state.forecast(&workload, passes, budget)
     }
 
     pub fn curve(&self) -> Curve {
-        let state = self.state.lock();
+        let Ok(state) = self.lock() else { return Curve { points: Vec::new(), current: None } };
         let (workload, passes) = state.outlook();
         let (least, most) = (planner::smallest_budget(&workload), workload.ample_budget());
         let budgets = (0..=CURVE_POINTS).map(|point| least + most.saturating_sub(least) * point / CURVE_POINTS);
@@ -104,7 +104,10 @@ impl Engine {
     }
 
     pub fn report(&self, device: String) -> Report {
-        let state = &mut *self.state.lock();
+        let state = &mut *match self.lock() {
+            Ok(state) => state,
+            Err(error) => return Report { device, verdict: error.to_string(), ..Report::default() },
+        };
         if let Ok(capacity) = self.device.capacity() {
             state.steering.allowance.measure(capacity, state.store.held, state.store.peak_held);
         }
@@ -146,7 +149,7 @@ impl Engine {
     }
 
     pub fn timeline(&self) -> Timeline {
-        let state = self.state.lock();
+        let Ok(state) = self.lock() else { return Timeline::new(Vec::new()) };
         let (under_way, mut activities) = (state.recorder.current(), Vec::new());
         for pass in state.steering.knowledge.profile.passes.iter().chain(&under_way) {
             for used in &pass.uses {

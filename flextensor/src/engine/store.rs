@@ -2,12 +2,14 @@
 
 use super::head_start::HeadStart;
 use super::ring::Ring;
+use super::slabs::Part;
 use super::weight::{Contents, Place, Spot, Weight, Weights};
 use crate::devices::{Buffer, Device, Fence, Fetch};
 use crate::error::Result;
 use crate::planner::Plan;
 use crate::report::Counters;
 use crate::sources::{Span, Turn};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -34,6 +36,10 @@ pub struct Store {
     had_head_start: bool,
     ring_buffer: Option<Box<dyn Buffer>>,
     pub scratch: Scratch,
+    /// Places in slabs whose weights have not been fetched yet.
+    pub(super) unfilled: FxHashMap<usize, Part>,
+    /// A transfer into a resident weight may be under way.
+    pub(super) is_loading: bool,
     /// Bytes on the device now, and the most there have been.
     pub held: u64,
     pub peak_held: u64,
@@ -52,6 +58,8 @@ impl Store {
             had_head_start: false,
             ring_buffer: None,
             scratch: Scratch::default(),
+            unfilled: FxHashMap::default(),
+            is_loading: false,
             held: 0,
             peak_held: 0,
             counters: Counters::default(),
@@ -59,25 +67,29 @@ impl Store {
         }
     }
 
-    fn allocate(&mut self, len: usize) -> Result<Box<dyn Buffer>> {
-        let buffer = self.device.allocate(len)?;
-        self.held += self.cost(&*buffer);
+    pub(super) fn count_as_held(&mut self, bytes: u64) {
+        self.held += bytes;
         self.peak_held = self.peak_held.max(self.held);
-        Ok(buffer)
+    }
+
+    /// For the ring and the scratch.
+    fn allocate(&mut self, len: usize) -> Result<Box<dyn Buffer>> {
+        self.device.allocate(len).inspect(|buffer| self.count_as_held(buffer.span().len as u64))
     }
 
     fn free(&mut self, buffer: Option<Box<dyn Buffer>>) {
-        self.held -= buffer.map_or(0, |buffer| self.cost(&*buffer));
+        self.held -= buffer.map_or(0, |buffer| buffer.span().len as u64);
     }
 
-    fn cost(&self, buffer: &dyn Buffer) -> u64 {
-        self.device.size(buffer.span().len).kept
-    }
-
-    /// What the models' weights would take if they were resident.
-    pub fn weight_bytes(&self) -> u64 {
+    /// What the models' weights would take if they were resident, and how much of that is the allocator's overhead.
+    pub fn weight_bytes_with_overhead(&self) -> (u64, u64) {
         let labels = self.weights.iter().map(|(_, weight)| &weight.label);
-        labels.filter(|label| !label.is_loose).map(|label| self.device.size(label.len).kept).sum()
+        let kept = labels.filter(|label| !label.is_loose).map(|label| self.device.size(label.len).kept).sum();
+        (kept + self.device.overhead(kept), self.device.overhead(kept))
+    }
+
+    pub fn weight_bytes(&self) -> u64 {
+        self.weight_bytes_with_overhead().0
     }
 
     /// The room that a weight takes in the ring, if it streams.
@@ -110,7 +122,7 @@ impl Store {
 
     /// Takes over bytes that are already on the device.
     pub fn adopt(&mut self, id: usize, buffer: Box<dyn Buffer>) {
-        self.held += self.cost(&*buffer);
+        self.held += self.device.size(buffer.span().len).kept;
         let (address, place) = (buffer.span().address, Place::Own(self.device.adopt(buffer)));
         self.weights[id].spot =
             Some(Spot { place, address, packed: None, transfer: None, fence: None, is_fresh: false });
@@ -122,6 +134,7 @@ impl Store {
     pub fn fetch(&mut self, id: usize, urgent: bool) -> Result<bool> {
         let weight = &self.weights[id];
         let cargo = weight.cargo().expect("a weight that is not on the device has a home").clone();
+        let alignment = weight.alignment();
         let (recurs, packed) = (!weight.choice.resident, weight.choice.packed.then(|| cargo.clone()));
         if let Some(pages) = (!recurs).then(|| self.device.shared_pages(&cargo)).flatten() {
             self.adopt(id, pages);
@@ -139,13 +152,14 @@ impl Store {
             let Some(offset) = self.make_room(id, urgent)? else { return Ok(false) };
             (Place::Ring(offset), self.ring_span()?.part(offset, self.slot_bytes(id)), self.take_head_start(offset))
         } else {
-            let buffer = self.allocate(cargo.len)?;
+            let buffer = self.allocate_resident(id)?;
             let into = buffer.span();
+            self.is_loading = true;
             (Place::Own(buffer), into, None)
         };
         self.had_head_start = begun.is_some();
         // SAFETY: the memory is new or was just evicted, and `discard` abandons the transfer before it is used again.
-        let started = unsafe { self.device.fetch(Fetch { cargo: &cargo, into, turn, recurs, begun }) };
+        let started = unsafe { self.device.fetch(Fetch { cargo: &cargo, into, alignment, turn, recurs, begun }) };
         if let Place::Ring(offset) = place {
             self.ring.insert(offset, into.len, id);
         }
@@ -198,18 +212,6 @@ impl Store {
         Ok(self.scratch.buffer.insert(scratch).span())
     }
 
-    /// Gives a weight a home if the device has its only copy. No operator may be writing it.
-    pub fn write_back(&mut self, id: usize) -> Result<()> {
-        let weight = &mut self.weights[id];
-        if let (None, Some(spot)) = (&weight.raw, &weight.spot) {
-            // SAFETY: the spot holds the raw bytes, since a packed weight has a home; and by the contract.
-            let home = unsafe { self.device.store(Span { address: spot.address, len: weight.label.len })? };
-            weight.set_home(home);
-            self.counters.spilled_bytes += weight.label.len as u64;
-        }
-        Ok(())
-    }
-
     /// Takes a weight that no operator holds off the device. If its bytes cannot be kept, it stays.
     pub fn evict(&mut self, id: usize) -> Result<()> {
         self.write_back(id)?;
@@ -223,7 +225,7 @@ impl Store {
         spot.transfer.iter().for_each(|transfer| transfer.abandon());
         self.counters.unused_prefetches += u64::from(spot.is_fresh);
         match spot.place {
-            Place::Own(buffer) => self.free(Some(buffer)),
+            Place::Own(buffer) => self.free_resident(buffer),
             Place::Ring(offset) => {
                 let len = self.ring.remove(offset);
                 // SAFETY: the slot's transfer has been abandoned, and no operator holds it.
@@ -236,6 +238,7 @@ impl Store {
     pub fn remove(&mut self, id: usize) -> Option<Weight> {
         // A device that cannot order its streams any more fails the next fetch too.
         let _ = self.discard(id);
+        self.free_unfilled(Some(id));
         self.head_start = None;
         let weight = self.weights.remove(id);
         if self.weights.count() == 0 {
@@ -253,14 +256,20 @@ impl Store {
     /// After an error the old plan stands. `progress` is told the bytes of each weight that was written back.
     pub fn follow(&mut self, plan: &Plan, mut progress: impl FnMut(u64, u64)) -> Result<()> {
         let keeps_ring = plan.ring as usize == self.ring.len;
-        let is_misplaced = |(id, weight): &(usize, &Weight)| {
-            let choice = plan.choices[*id];
+        let leaves = |id: usize, weight: &Weight| {
+            let choice = plan.choices[id];
             weight.spot.as_ref().is_some_and(|spot| {
                 let stays =
                     if matches!(spot.place, Place::Own(_)) { choice.resident } else { !choice.resident && keeps_ring };
                 !stays || spot.packed.is_some() != choice.packed
             })
         };
+        let held = self.held;
+        if self.weights.iter().any(|(id, weight)| weight.choice != plan.choices[id]) {
+            self.free_unfilled(None);
+        }
+        let displaced = self.displaced_by(plan, leaves);
+        let is_misplaced = |(id, weight): &(usize, &Weight)| leaves(*id, weight) || displaced.contains(id);
         let homeless = |weight: &Weight| if weight.raw.is_none() { weight.label.len as u64 } else { 0 };
         let misplaced: Vec<_> =
             self.weights.iter().filter(is_misplaced).map(|(id, weight)| (id, homeless(weight))).collect();
@@ -270,7 +279,6 @@ impl Store {
             done += bytes;
             progress(done, total);
         }
-        let held = self.held;
         misplaced.into_iter().try_for_each(|(id, _)| self.discard(id))?;
         self.resize(plan.ring as usize, plan.scratch as usize);
         for (id, &choice) in plan.choices.iter().enumerate() {

@@ -4,7 +4,13 @@ use crate::codec::Layout;
 use crate::devices::{Buffer, Fence, Transfer};
 use crate::planner::{Choice, Placement};
 use crate::sources::{Cargo, Home};
+use crate::torch::Pointer;
+use std::any::Any;
 use std::sync::Arc;
+use tch::Kind;
+
+/// Packing a smaller weight saves less than unpacking it costs.
+const SMALLEST_PACKED: usize = 128 << 10;
 
 /// Where a weight's bytes are when the engine takes it over.
 pub enum Contents {
@@ -17,7 +23,9 @@ pub enum Contents {
 pub struct Label {
     pub name: String,
     pub len: usize,
-    pub element_bytes: usize,
+    /// It is bf16 or f16, and has met only kernels that give the same bits at any address. Others take other paths on
+    /// memory that is less aligned than libtorch's own, or crash.
+    pub takes_any_alignment: bool,
     /// How it could be packed.
     pub layout: Option<Layout>,
     pub fixed: Option<Placement>,
@@ -28,8 +36,28 @@ pub struct Label {
     pub is_dormant: bool,
     /// Chosen at run time, so never fetched on a guess.
     pub on_demand: bool,
+    /// No field of its model shows it.
+    pub is_hidden: bool,
     /// Weights of one model with the same number are used by one operator.
     pub group: Option<usize>,
+}
+
+impl Label {
+    /// The label for so many bytes of this dtype.
+    pub fn with_elements(self, len: usize, kind: Option<Kind>) -> Self {
+        let layout = match kind {
+            Some(Kind::BFloat16) => Some(Layout::Brain),
+            Some(Kind::Half) => Some(Layout::Half),
+            Some(Kind::Float) => Some(Layout::Single),
+            _ => None,
+        };
+        Self {
+            len,
+            takes_any_alignment: matches!(kind, Some(Kind::BFloat16 | Kind::Half)),
+            layout: layout.filter(|layout| len >= SMALLEST_PACKED && len.is_multiple_of(layout.element_bytes())),
+            ..self
+        }
+    }
 }
 
 pub enum Place {
@@ -71,8 +99,13 @@ pub struct Weight {
     pub loan: Option<Box<dyn Buffer>>,
     /// Operators that are using it, or about to.
     pub holds: u32,
-    /// Its storage points at its bytes. A weight that is held but not bound is being prepared.
+    /// An operator has its address. A weight that is held but not bound is being prepared.
     pub is_bound: bool,
+    /// Where direct reads of its storage go, and what that place needs besides the home.
+    pub pointer: Option<Pointer>,
+    pub pointee: Option<Box<dyn Any + Send>>,
+    /// Its storage must always have an address, even if that takes a copy.
+    pub is_exposed: bool,
     /// How often it stands in the prefetch window.
     pub wanted: u32,
     /// A chunked operation will use it again.
@@ -81,10 +114,12 @@ pub struct Weight {
     pub resident_requests: u32,
     pub uses: u32,
     pub is_written: bool,
-
     /// It is resident if it can be: an optimiser writes it, or its pages are there for other processes anyway.
     pub stays: bool,
 }
+
+/// libtorch aligns its own memory on the CPU to this.
+pub const ALIGNMENT: usize = 64;
 
 /// A loose tensor that has been used this often is taken to last.
 const LASTING_USES: u32 = 4;
@@ -104,20 +139,25 @@ impl Weight {
             loan: None,
             holds: 0,
             is_bound: false,
+            pointer: None,
+            pointee: None,
+            is_exposed: false,
             wanted: 0,
             is_repeated: false,
             resident_requests: 0,
             uses: 0,
             is_written: false,
-
             stays: false,
         }
     }
 
     pub fn set_home(&mut self, home: Home) {
-        // On the CPU, kernels for wider types take other paths, with other bits, on memory that is less aligned.
-        let alignment = if self.label.element_bytes <= 2 { self.label.element_bytes.max(1) } else { 64 };
-        self.raw = Some(Cargo::raw(home, self.label.len, alignment));
+        self.raw = Some(Cargo::raw(home, self.label.len));
+    }
+
+    /// What the address of the form that the plan wants must be a multiple of.
+    pub fn alignment(&self) -> usize {
+        if self.label.takes_any_alignment && !self.choice.packed { 2 } else { ALIGNMENT }
     }
 
     /// Whether it may well be gone by the next pass.
@@ -160,10 +200,9 @@ impl Weight {
         !self.choice.packed && self.loan.is_none()
     }
 
-    /// Its copies below the device are out of date. A weight that changes is not worth packing.
+    /// A weight that changes is not worth packing.
     pub fn mark_written(&mut self) {
-        (self.raw, self.packed, self.label.layout) = (None, None, None);
-        self.is_written = true;
+        (self.packed, self.label.layout, self.is_written) = (None, None, true);
     }
 }
 
@@ -172,6 +211,8 @@ impl Weight {
 pub struct Weights {
     slots: Vec<Option<Weight>>,
     free: Vec<usize>,
+    /// Ids of dropped weights that the profile may still mention, and that cannot be used again until it does not.
+    stale: Vec<usize>,
 }
 
 impl Weights {
@@ -185,7 +226,21 @@ impl Weights {
     }
 
     pub fn remove(&mut self, id: usize) -> Option<Weight> {
-        self.slots.get_mut(id)?.take().inspect(|_| self.free.push(id))
+        let weight = self.slots.get_mut(id)?.take()?;
+        if weight.is_young() { &mut self.free } else { &mut self.stale }.push(id);
+        Some(weight)
+    }
+
+    /// Whether enough ids are stale to repay going through all that mentions them.
+    pub fn has_many_stale(&self) -> bool {
+        self.stale.len() > self.count() / 8
+    }
+
+    /// Nothing mentions the dropped weights any more.
+    pub fn free_stale(&mut self) {
+        self.free.append(&mut self.stale);
+        // A model's ids then rise with its fields.
+        self.free.sort_unstable_by(|a, b| b.cmp(a));
     }
 
     pub fn get(&self, id: usize) -> Option<&Weight> {
@@ -202,7 +257,7 @@ impl Weights {
     }
 
     pub fn count(&self) -> usize {
-        self.slots.len() - self.free.len()
+        self.slots.len() - self.free.len() - self.stale.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (usize, &Weight)> {

@@ -29,7 +29,8 @@ impl Knowledge {
     /// Items go by the weights' ids. Also returns how many passes the workload's period spans.
     pub fn workload(&self, store: &Store, packing: Packing) -> (Workload, usize) {
         let (device, traits) = (&*store.device, store.device.traits());
-        let can_mirror = device.can_mirror(store.weight_bytes());
+        let (weight_bytes, overhead) = store.weight_bytes_with_overhead();
+        let can_mirror = device.can_mirror(weight_bytes);
         let packed = |weight: &Weight| {
             let layout = weight.label.layout?;
             let (len, is_cached) = match (&weight.packed, packing) {
@@ -69,7 +70,10 @@ impl Knowledge {
         let is_whole = |group: &&Vec<usize>| group.iter().all(|&id| store.weights.get(id).is_some());
         let groups = self.groups.iter().filter(is_whole).cloned().collect();
         let granule = device.size(1).slot;
-        (Workload { items, steps, groups, granule, link, unpacking, interference: traits.interference }, passes)
+        (
+            Workload { items, steps, groups, granule, overhead, link, unpacking, interference: traits.interference },
+            passes,
+        )
     }
 
     /// Drops all mention of weights that are gone, before their ids are used again.

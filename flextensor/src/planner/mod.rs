@@ -99,6 +99,8 @@ pub struct Workload {
     pub groups: Vec<Vec<usize>>,
     /// Every slot is a multiple of this many bytes, and so must the ring be.
     pub granule: u64,
+    /// Bytes of the budget that the device's allocator takes for itself.
+    pub overhead: u64,
     pub link: Link,
     pub unpacking: Unpacking,
     /// Seconds of compute lost for each second that the link is busy, where the two share memory or cores.
@@ -119,7 +121,7 @@ pub struct Plan {
     pub ring: u64,
     /// Bytes into which packed weights are unpacked.
     pub scratch: u64,
-    /// Residents, ring and scratch together.
+    /// Residents, ring, scratch and overhead together.
     pub peak: u64,
     /// The predicted time of one period.
     pub seconds: f64,
@@ -151,7 +153,7 @@ impl Workload {
     /// The budget at which everything that may be resident is.
     pub fn ample_budget(&self) -> u64 {
         let cost = |item: &Item| if item.fixed == Some(Placement::Streamed) { item.size.slot } else { item.size.kept };
-        self.items.iter().map(cost).sum()
+        self.items.iter().map(cost).sum::<u64>() + self.overhead
     }
 }
 

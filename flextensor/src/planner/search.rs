@@ -59,7 +59,7 @@ pub fn smallest_budget(workload: &Workload) -> u64 {
     let forms = Forms::raw(workload);
     let search = Search::new(workload, &forms);
     let needs = search.caps().into_iter().map(|cap| search.needs(cap)).map(|(forced, ring)| forced + ring);
-    needs.min().unwrap_or(0)
+    needs.min().unwrap_or(0) + workload.overhead
 }
 
 impl<'a> Search<'a> {
@@ -128,7 +128,7 @@ impl<'a> Search<'a> {
 
     /// The fastest plan within `budget`, with its score. Its scratch is left to the caller.
     pub fn best(&self, budget: u64) -> Option<(Plan, f64)> {
-        let mut best: Option<(Plan, f64)> = None;
+        let (budget, mut best) = (budget.checked_sub(self.workload.overhead)?, None::<(Plan, f64)>);
         let has_plan = self.workload.items.iter().any(|item| item.current.is_some_and(|choice| choice.resident));
         // The cap of 0 comes first: if everything fits, nothing is faster.
         for cap in self.caps().into_iter().rev() {
@@ -213,7 +213,7 @@ impl<'a> Search<'a> {
         };
         let choices: Vec<_> = resident.iter().enumerate().map(choice).collect();
         let seconds = pass_seconds(self.workload, &choices, ring);
-        (Plan { choices, ring, scratch: 0, peak: kept + ring, seconds }, link_seconds)
+        (Plan { choices, ring, scratch: 0, peak: kept + ring + self.workload.overhead, seconds }, link_seconds)
     }
 
     /// Streams at least `wanted` bytes of a class, or all of it, evenly over the compute. Returns how many.

@@ -14,7 +14,7 @@ fn size(bytes: u64) -> Size {
 fn workload(items: Vec<Item>, steps: Vec<Step>, rate: f64) -> Workload {
     let link = Link { rate, latency: COPY_LATENCY, bundled_rate: 0.0, slack: 0.0, has_head_starts: false };
     let unpacking = Unpacking { rate: 1e12, latency: 5e-6 };
-    Workload { items, steps, groups: Vec::new(), granule: 512, link, unpacking, interference: 0.0 }
+    Workload { items, steps, groups: Vec::new(), granule: 512, overhead: 0, link, unpacking, interference: 0.0 }
 }
 
 struct Case {

@@ -1,13 +1,14 @@
 //! A profile as it is kept in a file. It holds measurements and no plan, so it serves any budget.
 
 use crate::error::{Error, Result};
+use crate::text::read_text;
 use serde::{Deserialize, Serialize};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use xxhash_rust::xxh3::Xxh3;
 
 const FORMAT: u64 = 1;
-const LONGEST_FILE: u64 = 256 << 20;
+const LONGEST_FILE: u64 = 64 << 20;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Stored {
@@ -53,13 +54,12 @@ impl Stored {
         let path = self.path_in(directory);
         match std::fs::metadata(&path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
-            Ok(file) if !file.is_file() || file.len() > LONGEST_FILE => {
-                return Err(Error::file(&path, "is not a file of at most 256 MiB"));
-            }
+            Ok(file) if !file.is_file() => return Err(Error::file(&path, "is not a regular file")),
             _ => {}
         }
-        let text = std::fs::read_to_string(&path).map_err(Error::io("read", &path))?;
-        self.parse(text.trim_start_matches('\u{feff}')).map(Some).map_err(|problem| Error::file(&path, problem))
+        self.parse(&read_text(&path, LONGEST_FILE, "a profile")?)
+            .map(Some)
+            .map_err(|problem| Error::file(&path, problem))
     }
 
     /// A profile of the same model and device.
@@ -86,18 +86,21 @@ impl Stored {
 
     /// Whether the file for this profile was written by a later version, and so must be left alone.
     pub fn is_superseded_in(&self, directory: &Path) -> bool {
-        let text = std::fs::read(self.path_in(directory)).unwrap_or_default();
-        serde_json::from_slice::<Version>(&text).is_ok_and(|version| version.format > FORMAT)
+        let text = self
+            .path_in(directory)
+            .is_file()
+            .then(|| read_text(&self.path_in(directory), LONGEST_FILE, "a profile").ok());
+        serde_json::from_str::<Version>(&text.flatten().unwrap_or_default())
+            .is_ok_and(|version| version.format > FORMAT)
     }
 
     pub fn write_to(&self, directory: &Path) -> Result<()> {
         let path = self.path_in(directory);
         let write = || -> std::io::Result<()> {
             std::fs::create_dir_all(directory)?;
-            let mut file = crate::atomic::partial_file(&path)?;
-            file.write_all(&serde_json::to_vec(self)?)?;
-            file.persist(&path)?;
-            Ok(())
+            let mut partial = crate::atomic::PartialFile::create(&path)?;
+            partial.file.write_all(&serde_json::to_vec(self)?)?;
+            partial.persist().map(drop)
         };
         write().map_err(Error::io("write", &path))
     }

@@ -13,7 +13,7 @@ pub(crate) use timeline::{Activity, Track};
 use serde::Serialize;
 
 /// Where the memory and the time went. It prints as a table, and serialises.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Default, Serialize)]
 #[non_exhaustive]
 pub struct Report {
     /// The device, such as `cuda:0`.

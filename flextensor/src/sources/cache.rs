@@ -3,6 +3,8 @@
 use super::cargo::{Cargo, Supply};
 use super::file::{Caching, DataFile, Throttle};
 use super::home::{Extent, Home};
+use super::version::Version;
+use crate::atomic::PartialFile;
 use crate::codec::{Layout, PIECE, Shape};
 use crate::error::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -11,14 +13,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const LONGEST_LABEL: u64 = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Label {
     format: u32,
     /// The version of the checkpoint's file from which this was made.
-    source: [u64; 5],
+    source: [u64; 7],
     shape: Shape,
     /// Over the shape and the packed bytes.
     checksum: u64,
@@ -34,7 +36,7 @@ pub struct Cache {
 /// have open files.
 pub struct Cached {
     path: PathBuf,
-    identity: [u64; 5],
+    identity: [u64; 7],
     throttle: Option<Arc<Throttle>>,
 }
 
@@ -42,7 +44,7 @@ impl Cached {
     /// `None` if the file has been changed, replaced or removed since it was checked.
     pub fn open(&self) -> Option<Extent> {
         let file = DataFile::open(&self.path, Caching::Bypass, self.throttle.clone()).ok()?;
-        (file.identity().ok()? == self.identity).then(|| Extent::new(Arc::new(file), 0))
+        (file.identity() == self.identity).then(|| Extent::new(Arc::new(file), 0))
     }
 }
 
@@ -55,7 +57,7 @@ pub fn pack(raw: &Arc<Cargo>, layout: Layout, cache: Option<&Cache>) -> Result<O
     let checkpoint = std::path::absolute(extent.file.path()).map_err(Error::io("find", extent.file.path()))?;
     let key = format!("{checkpoint:?} {} {} {:?}", extent.offset, raw.len, extent.conversion);
     let path = cache.directory.join(format!("{:032x}.packed", xxh3_128(key.as_bytes())));
-    let source = extent.file.identity()?;
+    let source = extent.file.identity();
     if let Some((shape, cached)) = cache.check(&path, source, raw.len) {
         return Ok(Some(Cargo::packed(raw.clone(), shape, Some(cached))));
     }
@@ -66,7 +68,17 @@ pub fn pack(raw: &Arc<Cargo>, layout: Layout, cache: Option<&Cache>) -> Result<O
 }
 
 impl Cache {
-    fn check(&self, path: &Path, source: [u64; 5], raw_bytes: usize) -> Option<(Shape, Cached)> {
+    /// Fails unless new files can be written to the folder, which is made if it is missing.
+    pub fn check_writable(&self) -> Result<()> {
+        self.new_file(&self.directory.join("file")).map(drop)
+    }
+
+    fn new_file(&self, path: &Path) -> Result<PartialFile> {
+        std::fs::create_dir_all(&self.directory).map_err(Error::io("create", &self.directory))?;
+        PartialFile::create(path).map_err(Error::io("write to", &self.directory))
+    }
+
+    fn check(&self, path: &Path, source: [u64; 7], raw_bytes: usize) -> Option<(Shape, Cached)> {
         let file = Arc::new(DataFile::open(path, Caching::Bypass, self.throttle.clone()).ok()?);
         let (home, mut length) = (Home::File(Extent::new(file.clone(), 0)), [0; 8]);
         let label_end = file.len().checked_sub(8)?;
@@ -85,32 +97,33 @@ impl Cache {
         }
         Some((
             label.shape,
-            Cached { path: path.to_owned(), identity: file.identity().ok()?, throttle: self.throttle.clone() },
+            Cached { path: path.to_owned(), identity: file.identity(), throttle: self.throttle.clone() },
         ))
     }
 
-    fn write(&self, path: &Path, source: [u64; 5], raw: &Cargo, shape: &Shape) -> Result<Cached> {
-        std::fs::create_dir_all(&self.directory).map_err(Error::io("create", &self.directory))?;
-        let partial = tempfile::NamedTempFile::new_in(&self.directory).map_err(Error::io("write", path))?;
+    fn write(&self, path: &Path, source: [u64; 7], raw: &Cargo, shape: &Shape) -> Result<Cached> {
+        let partial = self.new_file(path)?;
         let (supply, len) = (Supply::Encoded(raw.raw_home(), Arc::new(shape.clone())), shape.packed_bytes());
         let mut buffer = Vec::new();
         for part in 0..supply.parts(len) {
             supply.produce(len, part, &mut |offset, len, fill| {
                 buffer.resize(len, 0);
                 fill(&mut buffer)?;
-                partial.as_file().write_all_at(&buffer, offset as u64).map_err(Error::io("write", path))
+                partial.file.write_all_at(&buffer, offset as u64).map_err(Error::io("write", path))
             })?;
         }
-        let written = Home::File(Extent::new(Arc::new(DataFile::open(partial.path(), Caching::Keep, None)?), 0));
+        let written = partial.file.try_clone().map_err(Error::io("read", path))?;
+        let written = Home::File(Extent::new(Arc::new(DataFile::private(written, path, Caching::Keep, None)), 0));
         let label = Label { format: FORMAT, source, shape: shape.clone(), checksum: checksum(&written, shape)? };
         let mut label = serde_json::to_vec(&label).map_err(Error::io("write", path))?;
         label.extend((label.len() as u64).to_le_bytes());
-        let file = partial.as_file();
+        let file = &partial.file;
         let finished = file.write_all_at(&label, len as u64).and_then(|()| file.sync_data());
         finished.map_err(Error::io("write", path))?;
         let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
-        let identity = DataFile::open(partial.path(), Caching::Keep, None)?.identity()?;
-        partial.persist(path).map_err(Error::io("write", path))?;
+        // Getting its name changes a file's identity.
+        let version = partial.persist().and_then(|file| Version::of(&file));
+        let identity = version.map_err(Error::io("write", path))?.identity();
         Ok(Cached { path: path.to_owned(), identity, throttle: self.throttle.clone() })
     }
 }

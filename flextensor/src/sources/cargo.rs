@@ -14,8 +14,6 @@ pub const STRETCH: usize = 8 << 20;
 
 pub struct Cargo {
     pub len: usize,
-    /// The least alignment at which the CPU's kernels give the same bits.
-    pub alignment: usize,
     origin: Origin,
     /// A copy from which a GPU can fetch directly.
     pub mirror: Mutex<Option<Arc<dyn HostBytes>>>,
@@ -39,14 +37,14 @@ pub enum Supply {
 }
 
 impl Cargo {
-    pub fn raw(home: Home, len: usize, alignment: usize) -> Arc<Self> {
+    pub fn raw(home: Home, len: usize) -> Arc<Self> {
         let mirror = if let Home::Memory(memory) = &home { memory.is_shared().then(|| memory.clone()) } else { None };
-        Arc::new(Self { len, alignment, origin: Origin::Raw(Mutex::new(home)), mirror: Mutex::new(mirror) })
+        Arc::new(Self { len, origin: Origin::Raw(Mutex::new(home)), mirror: Mutex::new(mirror) })
     }
 
     pub fn packed(raw: Arc<Self>, shape: Shape, cached: Option<Cached>) -> Arc<Self> {
         let len = shape.packed_bytes();
-        Arc::new(Self { len, alignment: 64, origin: Origin::Packed { raw, shape, cached }, mirror: Mutex::default() })
+        Arc::new(Self { len, origin: Origin::Packed { raw, shape, cached }, mirror: Mutex::default() })
     }
 
     pub fn shape(&self) -> Option<&Shape> {
@@ -77,7 +75,7 @@ impl Cargo {
     pub fn in_checkpoint(&self) -> Option<Extent> {
         let Origin::Raw(home) = &self.origin else { return None };
         match &*home.lock() {
-            Home::File(extent) if extent.lease.is_none() => Some(extent.clone()),
+            Home::File(extent) if extent.reservation.is_none() => Some(extent.clone()),
             _ => None,
         }
     }

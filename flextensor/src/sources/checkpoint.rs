@@ -1,9 +1,10 @@
 //! Finds the tensors of a checkpoint: one file, a folder, a sharded index or a Hugging Face cache folder.
 
 use super::file::DataFile;
-use super::header;
+use super::header::{self, Entries};
 use super::home::Extent;
 use crate::error::{Error, Result};
+use crate::text::read_text;
 use rustc_hash::FxHashMap;
 use safetensors::Dtype;
 use serde::Deserialize;
@@ -13,7 +14,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use tch::Kind;
 
-const LONGEST_INDEX: u64 = 256 << 20;
+const LONGEST_INDEX: u64 = 32 << 20;
 const INDEX: &str = ".safetensors.index.json";
 
 /// One tensor in a checkpoint.
@@ -27,20 +28,22 @@ pub struct Entry {
 /// Every tensor of a checkpoint, by name.
 pub struct Catalog {
     pub entries: FxHashMap<String, Entry>,
+    /// The size of its files.
+    pub bytes: u64,
 }
 
 #[derive(Deserialize)]
 struct Index {
-    weight_map: BTreeMap<String, String>,
+    weight_map: Entries<String>,
 }
 
-type Open<'a> = &'a dyn Fn(&Path) -> Result<DataFile>;
+pub type Open<'a> = &'a dyn Fn(&Path) -> Result<Arc<DataFile>>;
 
 impl Catalog {
     pub fn open(path: &Path, open: Open) -> Result<Self> {
         let is_folder = fs::metadata(path).map_err(Error::io("open", path))?.is_dir();
         let files = if is_folder { files_in(path)? } else { vec![path.to_owned()] };
-        let mut catalog = Self { entries: FxHashMap::default() };
+        let mut catalog = Self { entries: FxHashMap::default(), bytes: 0 };
         match &files[..] {
             [index] if index.extension().is_some_and(|extension| extension == "json") => {
                 catalog.add_shards(index, open)?
@@ -51,9 +54,9 @@ impl Catalog {
     }
 
     fn add(&mut self, path: &Path, open: Open, is_wanted: impl Fn(&str) -> bool) -> Result<()> {
-        let file = Arc::new(open(path)?);
-        let (metadata, data_start) = header::read(&file)?;
-        let tensors = metadata.tensors();
+        let file = open(path)?;
+        self.bytes += file.len();
+        let (tensors, data_start) = header::read(&file)?;
         self.entries.reserve(tensors.len());
         for (name, info) in tensors.into_iter().filter(|(name, _)| is_wanted(name)) {
             if let Some(other) = self.entries.get(&name) {
@@ -71,12 +74,9 @@ impl Catalog {
     }
 
     fn add_shards(&mut self, index: &Path, open: Open) -> Result<()> {
-        if fs::metadata(index).map_err(Error::io("open", index))?.len() > LONGEST_INDEX {
-            return Err(Error::file(index, "is longer than the limit of 256 MiB for an index"));
-        }
-        let text = fs::read_to_string(index).map_err(Error::io("read", index))?;
-        let Index { weight_map } = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let Index { weight_map } = serde_json::from_str(&read_text(index, LONGEST_INDEX, "an index")?)
             .map_err(|error| Error::file(index, format!("is not a safetensors index: {error}")))?;
+        let weight_map = BTreeMap::from_iter(weight_map.0);
         for shard in weight_map.values().collect::<BTreeSet<_>>() {
             if !Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
                 return Err(Error::file(index, format!("names `{shard}`, which is outside its folder")));

@@ -4,13 +4,16 @@ use super::file::DataFile;
 use super::home::{Extent, Home};
 use crate::error::{Error, Result};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
+use std::fmt::Display;
 use std::sync::Arc;
 use tch::Kind;
 
-/// The format's own limit.
-const LONGEST_HEADER: u64 = 100_000_000;
-
-const MOST_TENSORS: usize = 1_000_000;
+/// A header takes about 120 bytes for each tensor.
+const LONGEST_HEADER: u64 = 32 << 20;
+const MOST_TENSORS: usize = 300_000;
+/// libtorch's kernels take no more.
+const MOST_DIMENSIONS: usize = 64;
 
 const KINDS: [(Dtype, Kind); 15] = [
     (Dtype::BOOL, Kind::Bool),
@@ -35,8 +38,38 @@ pub fn kind_of(dtype: Dtype) -> Result<Kind, Dtype> {
     KINDS.iter().find(|(known, _)| *known == dtype).map(|(_, kind)| *kind).ok_or(dtype)
 }
 
-/// Returns the header and the offset of the data.
-pub fn read(file: &Arc<DataFile>) -> Result<(Metadata, u64)> {
+/// A JSON object with an entry for each tensor. It is read without a copy in between, and only up to the limit.
+pub struct Entries<T>(pub Vec<(String, T)>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Entries<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for Entries<T> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("an object with an entry for each tensor")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(name) = map.next_key::<String>()? {
+            if name == "__metadata__" {
+                map.next_value::<IgnoredAny>()?;
+            } else if self.0.len() < MOST_TENSORS {
+                self.0.push((name, map.next_value()?));
+            } else {
+                return Err(de::Error::custom(format!("it has more than the limit of {MOST_TENSORS} tensors")));
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// Returns the tensors and the offset of the data.
+pub fn read(file: &Arc<DataFile>) -> Result<(Vec<(String, TensorInfo)>, u64)> {
     let (path, len) = (file.path(), file.len());
     let whole = Home::File(Extent::new(file.clone(), 0));
     let mut start = vec![0; len.min(64) as usize];
@@ -55,20 +88,20 @@ pub fn read(file: &Arc<DataFile>) -> Result<(Metadata, u64)> {
     }
     let mut header = vec![0; header_len as usize];
     whole.read(8, &mut header)?;
-    let invalid = |error| Error::file(path, format!("has an invalid safetensors header: {error}"));
-    const KEY: &[u8] = b"\"data_offsets\"";
-    if header.len() > MOST_TENSORS * KEY.len()
-        && header.windows(KEY.len()).filter(|word| *word == KEY).count() > MOST_TENSORS
-    {
-        return Err(Error::file(path, "has more than the limit of a million tensors"));
+    let invalid = |error: &dyn Display| Error::file(path, format!("has an invalid safetensors header: {error}"));
+    let Entries::<TensorInfo>(mut tensors) = serde_json::from_slice(&header).map_err(|error| invalid(&error))?;
+    drop(header);
+    if let Some((name, _)) = tensors.iter().find(|(_, info)| info.shape.len() > MOST_DIMENSIONS) {
+        return Err(invalid(&format!("`{name}` has more than the limit of {MOST_DIMENSIONS} dimensions")));
     }
-    let metadata: Metadata = serde_json::from_slice(&header).map_err(invalid)?;
+    tensors.sort_by_key(|(_, info)| info.data_offsets);
+    let metadata = Metadata::new(None, tensors.clone()).map_err(|error| invalid(&error))?;
     match data_start.saturating_add(metadata.data_len() as u64) {
         expected if len < expected => Err(cut_short(expected)),
         expected if len > expected => {
             Err(Error::file(path, format!("has {len} bytes, but its header accounts for {expected}")))
         }
-        _ => Ok((metadata, data_start)),
+        _ => Ok((tensors, data_start)),
     }
 }
 
@@ -82,7 +115,7 @@ fn what_else(start: &[u8]) -> &'static str {
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => "is a PyTorch pickle or archive; convert it to safetensors",
         [b'G', b'G', b'U', b'F', ..] => "is a GGUF file; only safetensors can be loaded",
         _ if start.iter().all(|byte| *byte == 0) => "starts with zeros, as after an unfinished download",
-        [_, _, _, _, _, _, _, _, b'{', ..] => "has a header longer than the limit of 100 MB",
+        [_, _, _, _, _, _, _, _, b'{', ..] => "has a header longer than the limit of 32 MiB",
         _ => "is not a safetensors file",
     }
 }

@@ -1,5 +1,6 @@
 //! The place from which a weight's bytes can always be had again.
 
+use super::exit;
 use super::file::DataFile;
 use super::memory::{Memory, PAGE, Span};
 use crate::error::Result;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use tch::{Device, Kind, Tensor};
 
 /// Bytes that an unaligned read passes through at a time. It stays in the processor's cache.
-pub(super) const BOUNCE: usize = crate::codec::PIECE;
+pub const BOUNCE: usize = crate::codec::PIECE;
 /// libtorch converts this many elements without starting threads.
 const SERIAL_ELEMENTS: usize = 16 << 10;
 
@@ -47,8 +48,8 @@ pub struct Extent {
     pub file: Arc<DataFile>,
     pub offset: u64,
     pub conversion: Option<Conversion>,
-    /// Reserves the range for as long as it lives.
-    pub lease: Option<Arc<dyn Any + Send + Sync>>,
+    /// Keeps a range of the spill file for as long as it lives.
+    pub reservation: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 #[derive(Clone)]
@@ -98,7 +99,7 @@ impl Home {
 
 impl Extent {
     pub fn new(file: Arc<DataFile>, offset: u64) -> Self {
-        Self { file, offset, conversion: None, lease: None }
+        Self { file, offset, conversion: None, reservation: None }
     }
 
     /// The bytes of the file that give `len` bytes of the weight.
@@ -145,6 +146,7 @@ impl Extent {
 
 /// Converts with libtorch, so that the bits are those of `to_kind`.
 fn convert(bytes: &[u8], from: Kind, out: &mut [u8], to: Kind) -> Result<()> {
+    let _in_libtorch = exit::hold_off();
     let count = [(bytes.len() / from.elt_size_in_bytes()) as i64];
     // The file's bytes may be misaligned, so they are copied first.
     let source = Tensor::f_from_data_size(bytes, &count, from)?;

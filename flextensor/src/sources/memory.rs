@@ -96,6 +96,17 @@ impl Memory {
 }
 
 fn map(options: &MmapOptions, len: usize) -> Result<MmapRaw> {
-    let refused = |error| Error::Device(format!("cannot allocate {} of host memory: {error}", ByteSize(len as u64)));
-    options.map_anon().map(MmapRaw::from).map_err(refused)
+    options.map_anon().map(MmapRaw::from).map_err(refused(len))
+}
+
+/// Has `malloc` give its free pages back to the kernel.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches no memory that is in use.
+    let _ = unsafe { libc::malloc_trim(0) };
+}
+
+/// For `map_err`.
+pub fn refused(len: usize) -> impl FnOnce(std::io::Error) -> Error {
+    move |error| Error::Device(format!("cannot allocate {} of host memory: {error}", ByteSize(len as u64)))
 }

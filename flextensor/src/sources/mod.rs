@@ -1,25 +1,31 @@
 //! Where the bytes of weights are kept when they are not on the device: checkpoints, the spill file, and host memory, shared or not.
 
+mod arena;
 mod bundle;
 mod cache;
 mod cargo;
 mod checkpoint;
+mod exit;
 mod file;
 mod header;
 mod home;
+mod mapping;
 mod memory;
 mod pool;
 mod segment;
 mod spill;
+mod version;
+mod watch;
 
+pub use arena::{Arena, Block};
 pub use bundle::{TINY, read_bundle};
 pub use cache::{Cache, pack};
 pub use cargo::{Cargo, STRETCH, Supply};
-pub use checkpoint::{Catalog, Entry};
+pub use checkpoint::{Catalog, Entry, Open};
 pub use file::{Caching, DataFile, Throttle};
 pub use header::header_for;
-pub use home::{Conversion, Extent, Home, HostBytes};
-pub use memory::{Memory, PAGE, Span};
+pub use home::{BOUNCE, Conversion, Extent, Home, HostBytes};
+pub use memory::{Memory, PAGE, Span, trim_heap};
 pub use pool::{Batch, Job, Pool, Turn};
 pub use segment::{Part, Request, Segment};
 pub use spill::Spill;

@@ -2,10 +2,13 @@
 
 use super::file::{Caching, DataFile, Throttle};
 use super::home::Extent;
-use super::memory::{Memory, PAGE};
+use super::memory::{Memory, PAGE, Span};
 use crate::error::{Error, Result};
+use crate::fork;
 use crate::sync::Mutex;
 use rustc_hash::FxHashMap;
+use std::fs::File;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -13,11 +16,21 @@ const TMPFS: u64 = 0x0102_1994;
 const RAMFS: u64 = 0x8584_58f6;
 const CHUNK: usize = 4 << 20;
 
+/// Supplies the bytes to be written in pieces, given where each starts.
+pub type Fill<'a> = &'a mut dyn FnMut(usize, &mut [u8]) -> Result<()>;
+
 pub struct Spill {
     directory: Option<PathBuf>,
     throttle: Option<Arc<Throttle>>,
-    open: Mutex<Option<(Arc<DataFile>, Memory)>>,
-    space: Arc<Mutex<Space>>,
+    /// With a buffer for writing to it.
+    open: Mutex<Option<(Arc<SpillFile>, Memory)>>,
+}
+
+struct SpillFile {
+    data: Arc<DataFile>,
+    space: Mutex<Space>,
+    /// A forked child can read what was written before the fork, so that is never changed or freed afterwards.
+    forks: u32,
 }
 
 #[derive(Default)]
@@ -27,70 +40,119 @@ struct Space {
     free: FxHashMap<u64, Vec<u64>>,
 }
 
-struct Lease {
-    file: Arc<DataFile>,
-    space: Arc<Mutex<Space>>,
+/// A range of the file that is in use.
+struct Reservation {
+    file: Arc<SpillFile>,
     offset: u64,
     len: u64,
 }
 
-impl Drop for Lease {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        self.file.free(self.offset, self.len);
-        self.space.lock().free.entry(self.len).or_default().push(self.offset);
+        if self.file.forks == fork::count() {
+            self.file.data.free(self.offset, self.len);
+            self.file.space.lock().free.entry(self.len).or_default().push(self.offset);
+        }
     }
 }
 
 impl Spill {
     /// Makes no file until something is written.
     pub fn new(directory: Option<PathBuf>, throttle: Option<Arc<Throttle>>) -> Self {
-        Self { directory, throttle, open: Mutex::default(), space: Arc::default() }
+        Self { directory, throttle, open: Mutex::default() }
     }
 
-    fn create(&self) -> Result<Arc<DataFile>> {
+    /// A new file without a name in the folder for spilling, and that folder.
+    pub fn new_file(&self) -> Result<(File, PathBuf)> {
+        if let Some(directory) = &self.directory {
+            let file = tempfile::tempfile_in(directory).map_err(Error::io("create a spill file in", directory))?;
+            return Ok((file, directory.clone()));
+        }
         let is_on_disk = |directory: &PathBuf| {
             rustix::fs::statfs(directory).is_ok_and(|system| ![TMPFS, RAMFS].contains(&(system.f_type as u64)))
         };
-        let (file, directory) = match &self.directory {
-            Some(directory) => (
-                tempfile::tempfile_in(directory).map_err(Error::io("create a spill file in", directory))?,
-                directory.clone(),
-            ),
-            None => {
-                let usual =
-                    [Some(std::env::temp_dir()), Some("/var/tmp".into()), std::env::home_dir(), Some(".".into())];
-                let mut on_disk = usual.into_iter().flatten().filter(is_on_disk);
-                let nowhere = || Error::Config("no temporary folder is on a disk; name one with `spill_dir`".into());
-                on_disk
-                    .find_map(|directory| Some((tempfile::tempfile_in(&directory).ok()?, directory)))
-                    .ok_or_else(nowhere)?
-            }
-        };
-        Ok(Arc::new(DataFile::private(file, &directory.join("(spill file)"), Caching::Bypass, self.throttle.clone())))
+        let usual = [Some(std::env::temp_dir()), Some("/var/tmp".into()), std::env::home_dir(), Some(".".into())];
+        let nowhere = || Error::Config("no temporary folder is on a disk; name one with `spill_dir`".into());
+        (usual.into_iter().flatten().filter(is_on_disk))
+            .find_map(|directory| Some((tempfile::tempfile_in(&directory).ok()?, directory)))
+            .ok_or_else(nowhere)
     }
 
-    /// Stores `len` bytes, which `fill` supplies in pieces, given where each starts.
-    pub fn write(&self, len: usize, mut fill: impl FnMut(usize, &mut [u8]) -> Result<()>) -> Result<Extent> {
+    /// Stores `len` bytes.
+    pub fn write(&self, len: usize, fill: Fill) -> Result<Extent> {
         let mut open = self.open.lock();
+        open.take_if(|(file, _)| file.forks != fork::count());
         let (file, buffer) = match &mut *open {
             Some(open) => open,
-            None => open.insert((self.create()?, Memory::pages(CHUNK)?)),
+            None => {
+                let (forks, (file, directory)) = (fork::count(), self.new_file()?);
+                let data =
+                    DataFile::private(file, &directory.join("(spill file)"), Caching::Bypass, self.throttle.clone());
+                let file = SpillFile { data: Arc::new(data), space: Mutex::default(), forks };
+                open.insert((Arc::new(file), Memory::pages(CHUNK)?))
+            }
         };
-        let lease = self.reserve(file, len.next_multiple_of(PAGE).next_power_of_two() as u64);
-        for start in (0..len).step_by(CHUNK) {
-            let piece = CHUNK.min(len - start);
-            fill(start, &mut buffer.as_mut()[..piece])?;
-            file.write(lease.offset + start as u64, &buffer.as_mut()[..piece.next_multiple_of(PAGE)])?;
-        }
-        Ok(Extent { file: file.clone(), offset: lease.offset, conversion: None, lease: Some(Arc::new(lease)) })
+        let reservation = file.reserve(len.next_multiple_of(PAGE).next_power_of_two() as u64);
+        write_pages(&reservation, 0..len, buffer, fill)?;
+        let extent = Extent::new(file.data.clone(), reservation.offset);
+        Ok(Extent { reservation: Some(Arc::new(reservation)), ..extent })
     }
 
-    fn reserve(&self, file: &Arc<DataFile>, len: u64) -> Lease {
+    /// # Safety
+    ///
+    /// The span is host memory that stays alive.
+    pub unsafe fn write_from(&self, from: Span) -> Result<Extent> {
+        // SAFETY: passed on to the caller.
+        self.write(from.len, &mut unsafe { copy_of(from) })
+    }
+
+    /// Writes some bytes of a span again, in the extent that `write_from` returned for it. `false` if it is not such a one,
+    /// or may not change any more.
+    ///
+    /// # Safety
+    ///
+    /// As for `write_from`.
+    pub unsafe fn rewrite(&self, extent: &Extent, from: Span, bytes: Range<usize>) -> Result<bool> {
+        let reservation = extent.reservation.as_ref().and_then(|held| held.downcast_ref::<Reservation>());
+        let mut open = self.open.lock();
+        let Some((reservation, (_, buffer))) =
+            reservation.filter(|it| it.file.forks == fork::count()).zip(open.as_mut())
+        else {
+            return Ok(false);
+        };
+        let pages = bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE).min(from.len);
+        // SAFETY: passed on to the caller.
+        write_pages(reservation, pages, buffer, &mut unsafe { copy_of(from) }).map(|()| true)
+    }
+}
+
+/// # Safety
+///
+/// The span is host memory that stays alive while the result is used.
+unsafe fn copy_of(from: Span) -> impl FnMut(usize, &mut [u8]) -> Result<()> {
+    move |start, out| {
+        // SAFETY: by the contract.
+        out.copy_from_slice(unsafe { from.part(start, out.len()).as_ref() });
+        Ok(())
+    }
+}
+
+/// `bytes` starts on a page.
+fn write_pages(to: &Reservation, bytes: Range<usize>, buffer: &mut Memory, fill: Fill) -> Result<()> {
+    bytes.clone().step_by(CHUNK).try_for_each(|start| {
+        let piece = CHUNK.min(bytes.end - start);
+        fill(start, &mut buffer.as_mut()[..piece])?;
+        to.file.data.write(to.offset + start as u64, &buffer.as_mut()[..piece.next_multiple_of(PAGE)])
+    })
+}
+
+impl SpillFile {
+    fn reserve(self: &Arc<Self>, len: u64) -> Reservation {
         let mut space = self.space.lock();
         let offset = space.free.get_mut(&len).and_then(Vec::pop).unwrap_or_else(|| {
             space.end += len;
             space.end - len
         });
-        Lease { file: file.clone(), space: self.space.clone(), offset, len }
+        Reservation { file: self.clone(), offset, len }
     }
 }

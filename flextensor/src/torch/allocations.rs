@@ -37,7 +37,7 @@ fn within<T>(is_on: bool, entries: &mut Vec<ffi::Allocation>, work: impl FnOnce(
 pub fn logged<T>(device: Device, work: impl FnOnce() -> T) -> (T, Vec<Change>) {
     let (mut entries, mut changes, mut live) = (Vec::new(), Vec::new(), FxHashMap::default());
     let result = within(true, &mut entries, work);
-    let wanted = if let Device::Cuda(index) = device { index as i32 } else { -1 };
+    let wanted = ffi::cuda_index(device);
     for entry in entries.into_iter().filter(|entry| entry.device == wanted) {
         if entry.bytes > 0 {
             live.insert(entry.address, changes.len());

@@ -1,20 +1,24 @@
 //! Autocast, and casts of managed weights that give their memory back.
 //!
 //! Autograd saves each cast for the backward pass, so a copy of the whole model would pile up on the device. A cast of a
-//! managed weight therefore has memory only while an operator uses it, and is made again when one needs it.
+//! managed weight therefore has memory only while an operator uses it, and is made again when one needs it. Before the
+//! weight is written, the cast is made a last time and kept.
 
 use super::ffi;
-use super::storage::{Facts, Keeper, Rows, Storage, Tag, Use};
-use crate::error::{Error, Result};
+use super::keeper::{Access, Keeper, Pointer};
+use super::storage::{Facts, Storage, Tag};
+use crate::error::Result;
 use crate::sync::Mutex;
 use std::cell::Cell;
 use std::sync::Arc;
 use tch::{Kind, Tensor};
 
-thread_local!(static IS_CASTING: Cell<bool> = const { Cell::new(false) });
+// Whether a scope has turned autocast on, for the CPU and for CUDA.
+thread_local!(static IS_ON: Cell<[bool; 2]> = const { Cell::new([false; 2]) });
+thread_local!(static IS_RECASTING: Cell<bool> = const { Cell::new(false) });
 
 /// Autocast on this thread, until it is dropped.
-pub struct Scope(ffi::Autocast);
+pub struct Scope(ffi::Autocast, [bool; 2]);
 
 impl Scope {
     /// Without a dtype, autocast is off. Casts are never cached, since a cached one misses an optimiser's step.
@@ -24,88 +28,106 @@ impl Scope {
         let mut mode = ffi::Autocast { is_cuda, is_on: kind.is_some(), caches: false, kind: number };
         // SAFETY: it only swaps thread-local flags.
         unsafe { ffi::ft_autocast_swap(&mut mode) };
-        Self(mode)
+        let mut is_on = IS_ON.get();
+        is_on[usize::from(is_cuda)] = kind.is_some();
+        Self(mode, IS_ON.replace(is_on))
     }
 }
 
 impl Drop for Scope {
     fn drop(&mut self) {
+        IS_ON.set(self.1);
         // SAFETY: as above.
         unsafe { ffi::ft_autocast_swap(&mut self.0) };
     }
 }
 
-/// Runs an operator's autocast kernel or, with `false`, something of our own inside one. It must not panic.
-pub fn casting<T>(is_casting: bool, run: impl FnOnce() -> T) -> T {
-    let before = IS_CASTING.replace(is_casting);
-    let result = run();
-    IS_CASTING.set(before);
-    result
+/// Whether it is autocast that converts this tensor. It turns itself off inside its own kernels.
+pub(super) fn is_casting(tensor: &Tensor) -> bool {
+    let (is_cuda, mut is_in_tchs_region) = (tensor.device().is_cuda(), false);
+    // SAFETY: it only reads thread-local flags.
+    let is_on = unsafe { ffi::ft_autocast_is_on(is_cuda, &mut is_in_tchs_region) };
+    !is_on && !IS_RECASTING.get() && (IS_ON.get()[usize::from(is_cuda)] || (is_cuda && is_in_tchs_region))
 }
 
-pub fn is_casting() -> bool {
-    IS_CASTING.get()
-}
-
+/// Keeps one cast.
 struct Recast(Mutex<State>);
 
 struct State {
-    weight: Tensor,
-    version: i64,
+    /// `None` once the cast cannot be made again, and so keeps its memory.
+    weight: Option<Tensor>,
     kind: Kind,
     memory: Option<Tensor>,
-    holds: usize,
-    /// It can no longer be made again.
-    is_written: bool,
+    leases: usize,
+    pointer: Option<Pointer>,
 }
 
 /// Takes over a fresh cast of `weight`. It keeps its memory until its first operator has run.
-pub fn manage_cast(weight: &Tensor, cast: &Tensor) -> Result<()> {
+pub(super) fn manage_cast(weight: &Tensor, cast: &Tensor) -> Result<()> {
     let (Some(facts), Some(old)) = (Facts::of(cast), Storage::of(cast)) else { return Ok(()) };
     let (kind, memory) = (cast.f_kind()?, Some(old.bytes()));
     if facts.storage_bytes == 0 || cast.device() != weight.device() || weight.f_kind()? == kind {
         return Ok(());
     }
-    let (weight, version) = (weight.f_detach()?, weight.f_internal_version()?);
-    let keeper = Arc::new(Recast(Mutex::new(State { weight, version, kind, memory, holds: 0, is_written: false })));
+    let state = State { weight: Some(weight.f_detach()?), kind, memory, leases: 0, pointer: None };
+    let keeper: Arc<dyn Keeper> = Arc::new(Recast(Mutex::new(state)));
+    Tag::with(weight, |tag| tag.add_dependent(Arc::downgrade(&keeper)));
     let storage = Storage::placeholder(facts.storage_bytes, cast.device());
-    // SAFETY: the placeholder is new.
-    unsafe { storage.tag(Tag { keeper, id: 0 }) };
+    storage.tag(Tag::new(keeper, 0));
     storage.rebind(cast, None)
 }
 
-impl Keeper for Recast {
-    fn acquire(&self, uses: &[Use], _: Option<Rows>) -> Result<()> {
-        let state = &mut *self.0.lock();
-        if state.holds == 0 {
-            if state.memory.is_none() && state.weight.f_internal_version()? != state.version {
-                return Err(Error::Argument(
-                    "a weight was changed in place while autocast's copy of it was still needed; \
-                     finish the backward pass first"
-                        .into(),
-                ));
-            }
-            let memory =
-                state.memory.take().map_or_else(|| casting(false, || state.weight.f_to_kind(state.kind)), Ok)?;
-            // SAFETY: the memory is kept until the last hold ends, and the lock orders the calls.
-            unsafe { uses[0].storage.point_at(Some(state.memory.insert(memory).data_ptr() as usize)) };
+impl State {
+    /// Makes the cast if it has no memory, and returns its address.
+    fn fill(&mut self) -> Result<usize> {
+        if let (None, Some(weight)) = (&self.memory, &self.weight) {
+            IS_RECASTING.set(true);
+            let cast = weight.f_to_kind(self.kind);
+            IS_RECASTING.set(false);
+            self.memory = Some(cast?);
         }
-        state.holds += 1;
-        state.is_written |= uses[0].writes;
+        Ok(self.memory.as_ref().expect("a cast has its memory or its weight").data_ptr() as usize)
+    }
+
+    fn keep_for_good(&mut self) -> Result<()> {
+        let address = self.fill()?;
+        self.weight = None;
+        // SAFETY: the memory stays until the storage is forgotten.
+        self.pointer.iter_mut().for_each(|pointer| unsafe { pointer.set(Some(address)) });
+        Ok(())
+    }
+}
+
+impl Keeper for Recast {
+    fn acquire(&self, accesses: &mut [Access]) -> Result<()> {
+        let state = &mut *self.0.lock();
+        accesses[0].address = state.fill()?;
+        if accesses[0].written.is_some() {
+            state.keep_for_good()?;
+        }
+        state.leases += 1;
         Ok(())
     }
 
-    fn release(&self, uses: &[Use]) {
+    fn release(&self, _: &[Access]) {
         let state = &mut *self.0.lock();
-        state.holds -= 1;
-        if state.holds == 0 {
-            // SAFETY: null is always safe, and the lock orders the calls.
-            unsafe { uses[0].storage.point_at(None) };
-            state.memory.take_if(|_| !state.is_written);
-        }
+        state.leases -= 1;
+        state.memory.take_if(|_| state.leases == 0 && state.weight.is_some());
     }
 
-    fn forget(&self, _: usize) {}
+    fn attach(&self, _: usize, mut pointer: Option<Pointer>) {
+        // SAFETY: no address is always safe.
+        pointer.iter_mut().for_each(|pointer| unsafe { pointer.set(None) });
+        self.0.lock().pointer = pointer;
+    }
+
+    fn expose(&self, _: usize) -> Result<()> {
+        self.0.lock().keep_for_good()
+    }
+
+    fn forget(&self, id: usize) {
+        self.attach(id, None);
+    }
 
     fn runs_operators(&self) -> bool {
         true

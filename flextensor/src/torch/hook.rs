@@ -1,112 +1,182 @@
-//! The operator hook: has an operator's weights brought to the device before it runs, and lets them go after.
+//! The operator hook. It leases the bytes that an operator needs of managed storages, and runs the kernel on stand-ins:
+//! ordinary tensors that point at those bytes on the device.
+//!
+//! It sits below autograd and autocast. Autograd therefore saves the original tensors, and no stand-in outlives its call.
 
-use super::call::Call;
+use super::call::{Call, Operand};
+use super::keeper::{Access, Keeper, Lease};
 use super::rule::{Class, Rule};
-use super::storage::{Facts, Keeper, Rows, Use};
-use super::{autocast, deferred, ffi};
+use super::storage::{Shared, Storage, Tag};
+use super::{autocast, ffi, handover, lookup, mode, retry};
 use crate::error::Result;
 use smallvec::SmallVec;
 use std::ffi::c_void;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
-/// The managed storages of one call that share a keeper. Their tags keep it alive.
-struct Group {
-    keeper: *const dyn Keeper,
-    uses: SmallVec<Use, 4>,
+/// A managed storage that an operator uses.
+struct Used {
+    // Dropped first, since it borrows from the storage.
+    lock: Shared<'static>,
+    storage: Storage,
+    len: usize,
 }
 
-impl Group {
-    fn keeper(&self) -> &dyn Keeper {
-        // SAFETY: each use owns a storage, whose tag owns the keeper.
-        unsafe { &*self.keeper }
+impl Used {
+    fn tag(&self) -> &Tag {
+        self.lock.tag().expect("only storages with a tag are used")
     }
+
+    fn keeper(&self) -> &dyn Keeper {
+        &*self.tag().keeper
+    }
+
+    /// Keepers are taken in this order, so that two threads never wait for each other. One keeper's storages go by their
+    /// ids, which follow the model's fields, whatever order a kernel takes its weight and bias in.
+    fn rank(&self) -> (bool, usize, usize) {
+        (!self.keeper().runs_operators(), std::ptr::from_ref(self.keeper()).addr(), self.tag().id)
+    }
+}
+
+/// The managed storages of one call by their rank, and what it does with each.
+#[derive(Default)]
+struct Uses {
+    storages: SmallVec<Used, 4>,
+    accesses: SmallVec<Access, 4>,
+    /// Tensors whose storages have grown since their last operator.
+    grown: Vec<Tensor>,
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn flextensor_operator(call: *mut ffi::Call, schema: *const c_void) {
+extern "C" fn flextensor_hook(call: *mut ffi::Call, schema: *const c_void) {
     // SAFETY: the glue waits on this call until the function returns.
-    let mut call = unsafe { Call::new(call) };
-    match catch_unwind(AssertUnwindSafe(|| answer(&mut call, schema as usize))) {
-        Ok(Ok(())) => {}
-        Ok(Err(error)) => call.fail(&format!("flextensor: {}", error.in_full())),
-        Err(_) => call.fail("flextensor: the runtime panicked while moving this operator's weights"),
-    }
+    unsafe { Call::serve(call, |call| answer(call, &Rule::of(call, schema as usize))) }
 }
 
-fn answer(call: &mut Call, schema: usize) -> Result<()> {
-    let rule = Rule::of(call, schema);
-    if deferred::is_on() && deferred::answer(call, &rule)? {
+fn answer(call: &mut Call, rule: &Rule) -> Result<()> {
+    if rule.class == Class::Replaces
+        && let Some((old, new)) = call.argument(0).zip(call.argument(1))
+    {
+        // The handles are the caller's, the call's, and ours.
+        handover::replace(&old, &new, 3);
+    }
+    let mut uses = Uses::default();
+    if rule.touches_memory() && rule.class != Class::Replaces {
+        uses.collect(call, rule);
+    }
+    if !uses.grown.is_empty() {
+        let grown = std::mem::take(&mut uses).grown;
+        grown.iter().for_each(|tensor| Storage::of(tensor).iter().for_each(|grown| handover::take_back(grown, tensor)));
+        uses.collect(call, rule);
+    }
+    let Some(last) = uses.storages.last() else {
+        call.pass_on();
+        return Ok(());
+    };
+    if last.keeper().is_elastic() {
+        retry::watch(&last.tag().keeper);
+    }
+    let _eager = mode::suspend();
+    if rule.class == Class::Lookup && lookup::answer(call)? {
         return Ok(());
     }
-    if rule.class == Class::PassesThrough {
-        call.run(true);
-        return Ok(());
+    for (used, _) in uses.storages.iter().zip(&uses.accesses).filter(|(_, access)| access.written.is_some()) {
+        used.tag().detach_dependents()?;
     }
+    let is_cast = rule.class == Class::Converts && !last.keeper().runs_operators();
+    let weight = is_cast.then(|| call.argument(0)).flatten().filter(autocast::is_casting);
 
-    let _eager = deferred::suspend();
-    let writes = rule.writes(call);
-    let mut groups = SmallVec::<Group, 1>::new();
-    let (mut lookup, mut cast) = (SmallVec::<Tensor, 2>::new(), None);
-    call.arguments(|operand| {
-        if rule.class == Class::Lookup && operand.tag.is_some() == (operand.index == 0) {
-            lookup.push(operand.tensor.shallow_clone());
+    let mut loans = SmallVec::new();
+    let has_run = run_leasing(call, &uses.storages, &mut uses.accesses, &mut loans)?;
+    if loans.iter().any(|loan| !loan.grown.is_null()) {
+        // The locks go first, since the storages are about to change hands.
+        let storages: Vec<_> = uses.storages.into_iter().map(|used| used.storage).collect();
+        for (storage, loan) in storages.iter().zip(&loans).filter(|(_, loan)| !loan.grown.is_null()) {
+            // SAFETY: the glue made this tensor for us.
+            handover::follow_growth(storage, &unsafe { Tensor::from_ptr(loan.grown) });
         }
-        let Some(tag) = operand.tag else { return };
-        if rule.class == Class::Converts && autocast::is_casting() && !tag.keeper.runs_operators() {
-            cast = Some(operand.tensor.shallow_clone());
-        }
-        let keeper: *const dyn Keeper = &raw const *tag.keeper;
-        // Sorted, so that two threads never take two keepers in opposite orders.
-        let rank = |keeper: &dyn Keeper| (!keeper.runs_operators(), std::ptr::from_ref(keeper).addr());
-        let at = groups.binary_search_by_key(&rank(&*tag.keeper), |group| rank(group.keeper())).unwrap_or_else(|at| {
-            groups.insert(at, Group { keeper, uses: SmallVec::new() });
-            at
-        });
-        let uses = &mut groups[at].uses;
-        let writes = writes(operand.index);
-        let trains = writes && operand.tensor.requires_grad();
-        match uses.iter_mut().find(|known| known.id == tag.id) {
-            Some(known) => (known.writes, known.trains) = (known.writes || writes, known.trains || trains),
-            None => uses.push(Use { id: tag.id, writes, trains, storage: operand.storage() }),
-        }
-    });
-    if let Some(gpu) = groups.iter().find_map(|group| group.keeper().gpu()) {
-        call.move_to_gpu(rule.movable, gpu)?;
     }
-    let has_run = match &lookup[..] {
-        [table, indices] if table.dim() == 2 && table.is_contiguous() => {
-            run_holding(call, &groups, Some(&|| rows(table, indices)))
-        }
-        _ => run_holding(call, &groups, None),
-    }?;
     let mut outcome = Ok(());
-    if let Some(weight) = cast.filter(|_| has_run) {
+    if let Some(weight) = weight.filter(|_| has_run) {
         call.results(|result| outcome = autocast::manage_cast(&weight, result.tensor));
     }
     outcome
 }
 
-/// Says whether the operator succeeded.
-fn run_holding(call: &mut Call, groups: &[Group], rows: Option<Rows>) -> Result<bool> {
-    let Some((group, others)) = groups.split_first() else {
-        // Autocast's casts come to the hook in their turn.
-        return Ok(if call.casts() { autocast::casting(true, || call.run(true)) } else { call.run(false) });
-    };
-    group.keeper().acquire(&group.uses, rows)?;
-    let result = run_holding(call, others, None);
-    group.keeper().release(&group.uses);
-    result
+impl Uses {
+    fn collect(&mut self, call: &Call, rule: &Rule) {
+        let writes = rule.writes(call);
+        call.arguments(|operand| self.add(&operand, rule, writes(operand.index)));
+    }
+
+    fn add(&mut self, operand: &Operand, rule: &Rule, writes: bool) {
+        let Some(placed) = operand.placed() else { return };
+        if placed.header.has_former_tag() {
+            return self.grown.push(operand.tensor.shallow_clone());
+        }
+        let mut access = Access {
+            needed: if rule.needs_whole_storage(operand.index) {
+                0..placed.storage_bytes
+            } else {
+                placed.bytes.clone()
+            },
+            written: writes.then_some(placed.bytes),
+            trains: writes && placed.requires_grad,
+            is_lookup: rule.class == Class::Lookup && operand.index == 0,
+            takes_any_alignment: rule.takes_any_alignment && placed.is_half_precision,
+            ..Access::default()
+        };
+        if let Some(at) = self.storages.iter().position(|used| used.storage.identity() == operand.storage_identity()) {
+            return merge(&mut self.accesses[at], access);
+        }
+        // SAFETY: the header lives as long as the storage, which is kept beside the lock and dropped after it.
+        let lock = unsafe { &*std::ptr::from_ref(placed.header) }.lock_shared();
+        let Some(tag) = lock.tag() else { return };
+        access.id = tag.id;
+        let used = Used { lock, storage: operand.storage(), len: placed.storage_bytes };
+        let at = self.storages.partition_point(|other| other.rank() <= used.rank());
+        self.storages.insert(at, used);
+        self.accesses.insert(at, access);
+    }
 }
 
-/// The bytes of `table`'s storage that a lookup reads. Indices out of range are the operator's to refuse.
-fn rows(table: &Tensor, indices: &Tensor) -> Result<Vec<Range<usize>>> {
-    let (count, width) = table.size2()?;
-    let mut indices = Vec::<i64>::try_from(indices.f_to_kind(Kind::Int64)?.f_reshape([-1])?)?;
-    indices.retain(|index| (0..count).contains(index));
-    indices.sort_unstable();
-    let Some(facts) = Facts::of(table) else { return Ok(Vec::new()) };
-    let start = |row: i64| (facts.offset + (row * width) as usize) * facts.item_bytes;
-    Ok(indices.chunk_by(|a, b| b - a <= 1).map(|run| start(run[0])..start(run[run.len() - 1] + 1)).collect())
+/// Adds what an operator does with another view of the same storage.
+fn merge(access: &mut Access, other: Access) {
+    let hull = |a: Range<usize>, b: Range<usize>| match (a.is_empty(), b.is_empty()) {
+        (true, _) => b,
+        (_, true) => a,
+        _ => a.start.min(b.start)..a.end.max(b.end),
+    };
+    access.needed = hull(access.needed.clone(), other.needed);
+    access.written = access.written.take().into_iter().chain(other.written).reduce(hull);
+    access.trains |= other.trains;
+    access.is_lookup &= other.is_lookup;
+    access.takes_any_alignment &= other.takes_any_alignment;
+}
+
+/// Takes a lease from each keeper in turn, and then runs the operator. Says whether that succeeded.
+fn run_leasing(
+    call: &mut Call,
+    storages: &[Used],
+    accesses: &mut [Access],
+    loans: &mut SmallVec<ffi::Loan, 4>,
+) -> Result<bool> {
+    let Some(first) = storages.first() else {
+        // SAFETY: the callers hold a lease for each loan.
+        return Ok(unsafe { call.run_on_stand_ins(loans) });
+    };
+    let count = storages.iter().take_while(|used| std::ptr::addr_eq(used.keeper(), first.keeper())).count();
+    let (own, others) = accesses.split_at_mut(count);
+    let (mut lease, start) = (Lease::new(first.keeper(), own)?, loans.len());
+    loans.extend(storages.iter().zip(lease.accesses()).map(|(used, access)| ffi::Loan {
+        storage: used.storage.identity() as *mut _,
+        address: access.address,
+        is_written: access.written.is_some(),
+        is_whole: access.needed.len() == used.len,
+        was_reshaped: false,
+        grown: std::ptr::null_mut(),
+    }));
+    let has_run = run_leasing(call, &storages[count..], others, loans)?;
+    (0..count).filter(|index| loans[start + index].was_reshaped).for_each(|index| lease.widen_write(index));
+    Ok(has_run)
 }

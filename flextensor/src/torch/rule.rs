@@ -1,6 +1,7 @@
 //! What each operator does to the memory of its arguments, read from its schema.
 
-use super::call::Call;
+use super::call::{Call, Operator};
+use super::ffi;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 
@@ -8,8 +9,16 @@ use std::cell::RefCell;
 pub enum Class {
     /// Touches no memory itself. Any copy that it makes comes to the hook as an operator of its own.
     PassesThrough,
+    /// Changes the size of its first argument, whose storage tells us if it must grow.
+    Resizes,
+    /// Makes its first argument a view of its second.
+    Replaces,
+    /// Asks whether `set_data` may do that.
+    PrecedesSetData,
     /// Makes a tensor from nothing, on the device that the argument at this position names.
     Factory(usize),
+    /// Fills its first argument with random numbers, from the generator that is its last.
+    Draws,
     /// Reads rows of its first argument, chosen by its second.
     Lookup,
     /// Copies its first argument to another dtype or device.
@@ -19,34 +28,56 @@ pub enum Class {
     Computes,
 }
 
+/// When an operator looks at its arguments' pointers before the hook has seen it, or after.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReadsPointers {
+    Never,
+    Always,
+    /// cuDNN's recurrent layers check whether their weights lie in one buffer.
+    OfViews,
+}
+
+/// Each `u64` has a bit for each parameter.
 #[derive(Clone, Copy)]
 pub struct Rule {
     pub class: Class,
-    /// One bit for each parameter that the schema marks as written.
+    /// Those that the schema marks as written.
     written: u64,
     /// Running statistics, which normalisation writes without saying so.
     statistics: u64,
     /// The parameter that turns those writes on.
     training: Option<usize>,
-    /// Parameters that must be on the device of the weights, and are only read.
+    /// Those of which the kernel may touch more than the view that it is given.
+    whole: u64,
+    /// Those that must be on the device of the weights, and are only read.
     pub movable: u64,
+    pub reads_pointers: ReadsPointers,
+    /// Its kernels for bf16 and f16 are known to give the same bits at any address. They are what large weights meet.
+    pub takes_any_alignment: bool,
+    pub is_random: bool,
 }
 
 impl Rule {
     pub fn of(call: &Call, schema: usize) -> Self {
         thread_local!(static RULES: RefCell<FxHashMap<usize, Rule>> = RefCell::default());
-        let cached = RULES.try_with(|rules| *rules.borrow_mut().entry(schema).or_insert_with(|| Self::read(call)));
-        cached.unwrap_or_else(|_| Self::read(call))
+        let read = || Self::read(&call.operator());
+        RULES.try_with(|rules| *rules.borrow_mut().entry(schema).or_insert_with(read)).unwrap_or_else(|_| read())
     }
 
-    fn read(call: &Call) -> Self {
-        let (name, changes_only_metadata) = call.name();
+    fn read(operator: &Operator) -> Self {
+        let traits = operator.traits();
+        let name = traits.name;
         let (mut written, mut statistics, mut training, mut device, mut is_view) = (0, 0, None, None, false);
-        let mut on_any_device = if ["copy_", "copy", "type_as"].contains(&name.as_str()) { u64::MAX } else { 0 };
-        for (index, parameter) in call.parameters().enumerate() {
-            is_view |= parameter.aliased;
-            written |= if parameter.written { bit(index) } else { 0 };
-            match parameter.name.as_str() {
+        let mut on_any_device = if ["copy_", "copy", "type_as"].contains(&name) { u64::MAX } else { 0 };
+        let keeps_whole_storage = name.starts_with("as_strided")
+            || name.ends_with("_scatter")
+            || ["_reshape_alias_copy", "copy", "set", "resize", "_cudnn_rnn", "_cudnn_rnn_backward"].contains(&name);
+        let mut whole = if keeps_whole_storage { u64::MAX } else { 0 };
+        for (index, parameter) in operator.parameters().enumerate() {
+            is_view |= parameter.is_aliased;
+            written |= if parameter.is_written || parameter.name == "noise" { bit(index) } else { 0 };
+            whole |= if parameter.is_out { bit(index) } else { 0 };
+            match parameter.name {
                 "running_mean" | "running_var" => statistics |= bit(index),
                 "training" | "use_input_stats" => training = Some(index),
                 "device" => device = Some(index),
@@ -56,20 +87,59 @@ impl Rule {
                 _ => {}
             }
         }
+        if name == "record_stream" || (name.contains("rrelu") && name.contains("backward")) {
+            written = 0;
+        }
+        let builds_sparse = name.contains("sparse_") && (name.contains("_tensor") && !name.contains("validate"));
         let needs_only_shape = name.ends_with("_like") || name.starts_with("new_");
-        let class = match (name.as_str(), device) {
-            ("embedding", _) => Class::Lookup,
+        let class = match (name, device) {
+            ("embedding", _) if written == 0 => Class::Lookup,
             ("_to_copy", _) => Class::Converts,
             ("_cudnn_rnn_flatten_weight", _) => Class::FlattensWeights,
-            ("zeros" | "ones" | "empty" | "empty_strided" | "full" | "rand" | "randn", Some(at)) => Class::Factory(at),
-            ("_has_compatible_shallow_copy_type" | "_backward" | "set_data" | "_version", _) => Class::PassesThrough,
-            // These may copy the old contents to new memory.
-            ("resize_" | "resize_as_", _) => Class::Computes,
-            _ if changes_only_metadata || (written == 0 && (is_view || needs_only_shape)) => Class::PassesThrough,
+            ("zeros" | "ones" | "empty" | "empty_strided" | "full", Some(at)) => Class::Factory(at),
+            ("normal_" | "uniform_", _) => Class::Draws,
+            ("resize_" | "resize_as_", _) => Class::Resizes,
+            ("set_", _) => Class::Replaces,
+            ("_has_compatible_shallow_copy_type", _) => Class::PrecedesSetData,
+            ("rand" | "randn", Some(_)) => Class::PassesThrough,
+            ("_backward" | "set_data" | "_version" | "is_set_to" | "is_same_size", _) => Class::PassesThrough,
+            ("_unsafe_view" | "unsafe_split" | "unsafe_split_with_sizes" | "unsafe_chunk", _) if written == 0 => {
+                Class::PassesThrough
+            }
+            _ if traits.changes_only_metadata => Class::PassesThrough,
+            _ if written == 0 && traits.results > 0 && (is_view || needs_only_shape || builds_sparse) => {
+                Class::PassesThrough
+            }
             _ => Class::Computes,
         };
-        let movable = !(written | statistics | on_any_device);
-        Self { class, written, movable, statistics: if name.contains("backward") { 0 } else { statistics }, training }
+        let reads_pointers = match name {
+            "tensor_split" | "ctc_loss" | "max_pool1d" | "_sparse_mm" | "_lazy_clone" => ReadsPointers::Always,
+            "lstm" | "gru" | "rnn_tanh" | "rnn_relu" => ReadsPointers::OfViews,
+            _ if builds_sparse => ReadsPointers::Always,
+            _ => ReadsPointers::Never,
+        };
+        let products = ["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"];
+        Self {
+            class,
+            written,
+            statistics: if name.contains("backward") { 0 } else { statistics },
+            training,
+            whole,
+            movable: !(written | statistics | on_any_device),
+            reads_pointers,
+            takes_any_alignment: products.contains(&name)
+                || ["embedding", "_to_copy", "clone", "copy_"].contains(&name),
+            is_random: traits.is_random,
+        }
+    }
+
+    pub fn touches_memory(&self) -> bool {
+        !matches!(self.class, Class::PassesThrough | Class::Resizes | Class::PrecedesSetData | Class::Factory(_))
+    }
+
+    /// Whether the operator can be run a second time after a failure.
+    pub fn may_repeat(&self) -> bool {
+        self.written | self.statistics == 0 && self.class != Class::PassesThrough
     }
 
     /// Says, for the position of an argument, whether this call writes it.
@@ -78,6 +148,16 @@ impl Rule {
         let written = self.written | if trains { self.statistics } else { 0 };
         move |index| written & bit(index) != 0
     }
+
+    pub fn needs_whole_storage(&self, index: usize) -> bool {
+        self.whole & bit(index) != 0
+    }
+}
+
+/// The glue asks this of every operator, and registers the hook for those that do.
+#[unsafe(no_mangle)]
+extern "C" fn flextensor_touches_memory(operator: &ffi::Operator) -> bool {
+    Rule::read(&Operator(operator)).touches_memory()
 }
 
 fn bit(index: usize) -> u64 {

@@ -41,27 +41,23 @@ fn streaming(device: Device, slots: u64) -> flextensor::Config {
     config(device, slots * (MATRIX + 10_240)).strategy(|_: &WeightInfo| Some(Placement::Streamed))
 }
 
-#[test]
-fn the_generated_prefetch_removes_every_demand_load_from_the_first_pass() {
-    on_each_device(|device| {
-        let fixture = Fixture::new(device, |vs: &nn::Path| [0, 1, 2].map(|index| Backwards::new(vs / index)));
-        let x = input(device);
-        let demand_loads = |step: fn(&Backwards, &Tensor) -> Tensor| {
-            let run = |blocks: &[Backwards]| blocks.iter().fold(x.copy(), |x, block| step(block, &x));
-            let model = fixture.load_with(streaming(device, 2)).unwrap();
-            assert_same(&run(&*model), &run(&fixture.plain));
-            model.runtime().report().counters.demand_loads
-        };
-        assert_eq!(demand_loads(Backwards::forward), 0);
-        assert_eq!(demand_loads(Backwards::hidden), 0);
-        assert_eq!(
-            demand_loads(
-                |it, x| flextensor::block("manual", &[&it.first, &it.second, &it.third, &it.last], || it.bare(x))
-            ),
-            0
-        );
-        assert!(demand_loads(Backwards::bare) >= 6);
-    });
+on_each_device!(the_generated_prefetch_removes_every_demand_load_from_the_first_pass);
+fn the_generated_prefetch_removes_every_demand_load_from_the_first_pass(device: Device) {
+    let fixture = Fixture::new(device, |vs: &nn::Path| [0, 1, 2].map(|index| Backwards::new(vs / index)));
+    let x = input(device);
+    let demand_loads = |step: fn(&Backwards, &Tensor) -> Tensor| {
+        let run = |blocks: &[Backwards]| blocks.iter().fold(x.copy(), |x, block| step(block, &x));
+        let model = fixture.load_with(streaming(device, 2)).unwrap();
+        assert_same(&run(&*model), &run(&fixture.plain));
+        model.runtime().report().counters.demand_loads
+    };
+    assert_eq!(demand_loads(Backwards::forward), 0);
+    assert_eq!(demand_loads(Backwards::hidden), 0);
+    assert_eq!(
+        demand_loads(|it, x| flextensor::block("manual", &[&it.first, &it.second, &it.third, &it.last], || it.bare(x))),
+        0
+    );
+    assert!(demand_loads(Backwards::bare) >= 6);
 }
 
 #[derive(Offloadable)]
@@ -91,48 +87,43 @@ impl Marked {
     }
 }
 
-#[test]
-fn only_the_chosen_expert_is_fetched() {
-    on_each_device(|device| {
-        let experts = |vs: &nn::Path| (0..8).map(|index| Backwards::new(vs / index)).collect();
-        let fixture =
-            Fixture::new(device, |vs: &nn::Path| Mixture { router: layer(vs / "router"), experts: experts(vs) });
-        let marked = |vs: &nn::Path| Marked { router: layer(vs / "router"), experts: experts(vs) };
-        let (by_block, x) = (fixture.load_with(streaming(device, 6)).unwrap(), input(device));
-        let by_field = Runtime::new(streaming(device, 6)).unwrap().load(fixture.path(), marked).unwrap();
-        for choice in [5, 2, 7, 0, 3, 6, 2, 4, 1, 5] {
-            assert_same(&by_block.forward(&x, choice), &fixture.plain.forward(&x, choice));
-            assert_same(&by_field.forward(&x, choice), &fixture.plain.forward(&x, choice));
-        }
-        for counters in [by_block.runtime(), by_field.runtime()].map(|runtime| runtime.report().counters) {
-            assert_eq!((counters.demand_loads, counters.unused_prefetches), (0, 0), "{counters:?}");
-            assert!(counters.streamed_bytes < 51 * MATRIX, "{counters:?}");
-        }
-    });
+on_each_device!(only_the_chosen_expert_is_fetched);
+fn only_the_chosen_expert_is_fetched(device: Device) {
+    let experts = |vs: &nn::Path| (0..8).map(|index| Backwards::new(vs / index)).collect();
+    let fixture = Fixture::new(device, |vs: &nn::Path| Mixture { router: layer(vs / "router"), experts: experts(vs) });
+    let marked = |vs: &nn::Path| Marked { router: layer(vs / "router"), experts: experts(vs) };
+    let (by_block, x) = (fixture.load_with(streaming(device, 6)).unwrap(), input(device));
+    let by_field = Runtime::new(streaming(device, 6)).unwrap().load(fixture.path(), marked).unwrap();
+    for choice in [5, 2, 7, 0, 3, 6, 2, 4, 1, 5] {
+        assert_same(&by_block.forward(&x, choice), &fixture.plain.forward(&x, choice));
+        assert_same(&by_field.forward(&x, choice), &fixture.plain.forward(&x, choice));
+    }
+    for counters in [by_block.runtime(), by_field.runtime()].map(|runtime| runtime.report().counters) {
+        assert_eq!((counters.demand_loads, counters.unused_prefetches), (0, 0), "{counters:?}");
+        assert!(counters.streamed_bytes < 51 * MATRIX, "{counters:?}");
+    }
 }
 
-#[test]
-fn chosen_experts_do_not_push_out_what_was_fetched_for_later() {
-    on_each_device(|device| {
-        let marked = |vs: nn::Path| Marked {
-            router: layer(&vs / "router"),
-            experts: (0..4).map(|index| Backwards::new(&vs / index)).collect(),
-        };
-        let fixture = Fixture::new(device, |vs: &nn::Path| (0..4).map(|at| marked(vs / at)).collect::<Vec<_>>());
-        let x = input(device);
-        let run = |layers: &[Marked], pass: usize| {
-            let twice = |x: Tensor, layer: &Marked| layer.experts[pass % 2].forward(&layer.forward(&x, 2 + pass % 2));
-            layers.iter().fold(x.copy(), twice)
-        };
-        for matrices in [4, 5, 7, 9] {
-            let model = fixture.load_with(streaming(device, matrices)).unwrap();
-            (0..3).for_each(|pass| drop(run(&model, pass)));
-            let before = model.runtime().report().counters;
-            (3..13).for_each(|pass| assert_same(&run(&model, pass), &run(&fixture.plain, pass)));
-            let after = model.runtime().report().counters;
-            assert!(after.unused_prefetches - before.unused_prefetches < 10, "{matrices}: {before:?} {after:?}");
-        }
-    });
+on_each_device!(chosen_experts_do_not_push_out_what_was_fetched_for_later);
+fn chosen_experts_do_not_push_out_what_was_fetched_for_later(device: Device) {
+    let marked = |vs: nn::Path| Marked {
+        router: layer(&vs / "router"),
+        experts: (0..4).map(|index| Backwards::new(&vs / index)).collect(),
+    };
+    let fixture = Fixture::new(device, |vs: &nn::Path| (0..4).map(|at| marked(vs / at)).collect::<Vec<_>>());
+    let x = input(device);
+    let run = |layers: &[Marked], pass: usize| {
+        let twice = |x: Tensor, layer: &Marked| layer.experts[pass % 2].forward(&layer.forward(&x, 2 + pass % 2));
+        layers.iter().fold(x.copy(), twice)
+    };
+    for matrices in [4, 5, 7, 9] {
+        let model = fixture.load_with(streaming(device, matrices)).unwrap();
+        (0..3).for_each(|pass| drop(run(&model, pass)));
+        let before = model.runtime().report().counters;
+        (3..13).for_each(|pass| assert_same(&run(&model, pass), &run(&fixture.plain, pass)));
+        let after = model.runtime().report().counters;
+        assert!(after.unused_prefetches - before.unused_prefetches < 10, "{matrices}: {before:?} {after:?}");
+    }
 }
 
 #[derive(Debug, Offloadable)]
@@ -167,25 +158,23 @@ impl ModuleT for Dropped {
     }
 }
 
-#[test]
-fn blocks_work_on_recursive_generic_and_fallible_methods() {
-    on_each_device(|device| {
-        let construct = |vs: &nn::Path| {
-            let link = |child, index: usize| Some(Box::new(Tree { node: layer(vs / index), child, visits: 0 }));
-            ((0..6).fold(None, link).unwrap(), Dropped(layer(vs / "dropped")))
+on_each_device!(blocks_work_on_recursive_generic_and_fallible_methods);
+fn blocks_work_on_recursive_generic_and_fallible_methods(device: Device) {
+    let construct = |vs: &nn::Path| {
+        let link = |child, index: usize| Some(Box::new(Tree { node: layer(vs / index), child, visits: 0 }));
+        ((0..6).fold(None, link).unwrap(), Dropped(layer(vs / "dropped")))
+    };
+    let (mut fixture, x) = (Fixture::new(device, construct), input(device));
+    let mut model = fixture.load(2 * MATRIX);
+    for (depth, fails) in [(9, false), (3, false), (2, true), (9, false)] {
+        let run = |(tree, dropped): &mut (Box<Tree<nn::Linear>>, Dropped)| {
+            let mut levels = 1..;
+            let mut stop =
+                || if levels.next() == Some(depth) { if fails { Err(()) } else { Ok(true) } } else { Ok(false) };
+            tree.descend(&x, &mut stop).map(|x| bytes_of(&dropped.forward_t(&x, false)))
         };
-        let (mut fixture, x) = (Fixture::new(device, construct), input(device));
-        let mut model = fixture.load(2 * MATRIX);
-        for (depth, fails) in [(9, false), (3, false), (2, true), (9, false)] {
-            let run = |(tree, dropped): &mut (Box<Tree<nn::Linear>>, Dropped)| {
-                let mut levels = 1..;
-                let mut stop =
-                    || if levels.next() == Some(depth) { if fails { Err(()) } else { Ok(true) } } else { Ok(false) };
-                tree.descend(&x, &mut stop).map(|x| bytes_of(&dropped.forward_t(&x, false)))
-            };
-            assert!(run(&mut model) == run(&mut fixture.plain));
-        }
-        assert_eq!(model.0.visits, 4);
-        assert_streamed(model.runtime());
-    });
+        assert!(run(&mut model) == run(&mut fixture.plain));
+    }
+    assert_eq!(model.0.visits, 4);
+    assert_streamed(model.runtime());
 }

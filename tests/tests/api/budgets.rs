@@ -5,76 +5,65 @@ use flextensor_tests::*;
 use std::sync::{Arc, Mutex};
 use tch::{Device, nn};
 
-#[test]
-fn the_smallest_budget_that_an_error_names_works_and_one_byte_less_does_not() {
-    on_each_device(|device| {
-        let construct =
-            |vs: &nn::Path| (Stack::of(4)(vs), nn::linear(vs / "wide", WIDTH, 10 * WIDTH, Default::default()));
-        let (fixture, x) = (Fixture::new(device, construct), input(device));
-        let Err(Error::BudgetTooSmall { smallest, .. }) = fixture.load_with(config(device, 1)) else {
-            panic!("it fitted")
+on_each_device!(the_smallest_budget_that_an_error_names_works_and_one_byte_less_does_not);
+fn the_smallest_budget_that_an_error_names_works_and_one_byte_less_does_not(device: Device) {
+    let construct = |vs: &nn::Path| (Stack::of(4)(vs), nn::linear(vs / "wide", WIDTH, 10 * WIDTH, Default::default()));
+    let (fixture, x) = (Fixture::new(device, construct), input(device));
+    let Err(Error::BudgetTooSmall { smallest, .. }) = fixture.load_with(config(device, 1)) else { panic!("it fitted") };
+    for budget in (1..=10).map(|matrices| matrices * MATRIX).chain([smallest - 1]) {
+        assert_fails(fixture.load_with(config(device, budget)), &["`1.weight`", &smallest.to_string()]);
+    }
+    for budget in [smallest, 11 * MATRIX, 12 * MATRIX, 13 * MATRIX] {
+        fixture.assert_same_under(budget, |(stack, wide)| stack.forward(&x).apply(wide));
+    }
+}
+
+on_each_device!(a_model_that_fits_streams_nothing);
+fn a_model_that_fits_streams_nothing(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(8)), input(device));
+    for budget in [Budget::OfWeights(1.0), Budget::Auto, Budget::OfDevice(0.5)] {
+        let model = fixture.load_with(Config::new().device(device).budget(budget)).unwrap();
+        (0..3).for_each(|_| assert_same(&model.forward(&x), &fixture.plain.forward(&x)));
+        let report = model.runtime().report();
+        assert_eq!((report.counters.streamed_bytes, report.counters.loaded_bytes), (0, fixture.weight_bytes()));
+        assert!(report.verdict.contains("Every weight is resident"));
+    }
+}
+
+on_each_device!(a_live_models_budget_can_change_and_a_refused_change_changes_nothing);
+fn a_live_models_budget_can_change_and_a_refused_change_changes_nothing(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(8)), input(device));
+    for model in fixture.both_ways(9 * MATRIX) {
+        for matrices in [9, 2, 6, 3, 9] {
+            model.runtime().set_budget(Budget::Bytes(matrices * MATRIX)).unwrap();
+            assert_fails(model.runtime().set_budget(Budget::Bytes(100)), &["too small"]);
+            (0..2).for_each(|_| assert_same(&model.forward(&x), &fixture.plain.forward(&x)));
+            let memory = model.runtime().report().memory;
+            assert!(memory.budget_bytes == matrices * MATRIX && memory.peak_held_bytes <= memory.budget_bytes);
+            assert_eq!(memory.resident_weight_bytes == memory.weight_bytes, matrices == 9);
+        }
+    }
+}
+
+on_each_device!(the_stages_of_a_pipeline_take_turns_in_one_budget);
+fn the_stages_of_a_pipeline_take_turns_in_one_budget(device: Device) {
+    let (fixtures, x) = ([0, 1].map(|_| Fixture::new(device, Stack::of(6))), input(device));
+    let shared = runtime(device, 8 * MATRIX);
+    let models = fixtures.each_ref().map(|fixture| shared.load(fixture.path(), Stack::of(6)).unwrap());
+    for stage in [0, 1, 0] {
+        let expected = fixtures[stage].plain.forward(&x);
+        let streamed_after = |passes| {
+            (0..passes).for_each(|_| assert_same(&models[stage].forward(&x), &expected));
+            shared.report().counters.streamed_bytes
         };
-        for budget in (1..=10).map(|matrices| matrices * MATRIX).chain([smallest - 1]) {
-            assert_fails(fixture.load_with(config(device, budget)), &["`1.weight`", &smallest.to_string()]);
-        }
-        for budget in [smallest, 11 * MATRIX, 12 * MATRIX, 13 * MATRIX] {
-            fixture.assert_same_under(budget, |(stack, wide)| stack.forward(&x).apply(wide));
-        }
-    });
-}
-
-#[test]
-fn a_model_that_fits_streams_nothing() {
-    on_each_device(|device| {
-        let (fixture, x) = (Fixture::new(device, Stack::of(8)), input(device));
-        for budget in [Budget::OfWeights(1.0), Budget::Auto, Budget::OfDevice(0.5)] {
-            let model = fixture.load_with(Config::new().device(device).budget(budget)).unwrap();
-            (0..3).for_each(|_| assert_same(&model.forward(&x), &fixture.plain.forward(&x)));
-            let report = model.runtime().report();
-            assert_eq!((report.counters.streamed_bytes, report.counters.loaded_bytes), (0, fixture.weight_bytes()));
-            assert!(report.verdict.contains("Every weight is resident"));
-        }
-    });
-}
-
-#[test]
-fn a_live_models_budget_can_change_and_a_refused_change_changes_nothing() {
-    on_each_device(|device| {
-        let (fixture, x) = (Fixture::new(device, Stack::of(8)), input(device));
-        for model in fixture.both_ways(9 * MATRIX) {
-            for matrices in [9, 2, 6, 3, 9] {
-                model.runtime().set_budget(Budget::Bytes(matrices * MATRIX)).unwrap();
-                assert_fails(model.runtime().set_budget(Budget::Bytes(100)), &["too small"]);
-                (0..2).for_each(|_| assert_same(&model.forward(&x), &fixture.plain.forward(&x)));
-                let memory = model.runtime().report().memory;
-                assert!(memory.budget_bytes == matrices * MATRIX && memory.peak_held_bytes <= memory.budget_bytes);
-                assert_eq!(memory.resident_weight_bytes == memory.weight_bytes, matrices == 9);
-            }
-        }
-    });
-}
-
-#[test]
-fn the_stages_of_a_pipeline_take_turns_in_one_budget() {
-    on_each_device(|device| {
-        let (fixtures, x) = ([0, 1].map(|_| Fixture::new(device, Stack::of(6))), input(device));
-        let shared = runtime(device, 8 * MATRIX);
-        let models = fixtures.each_ref().map(|fixture| shared.load(fixture.path(), Stack::of(6)).unwrap());
-        for stage in [0, 1, 0] {
-            let expected = fixtures[stage].plain.forward(&x);
-            let streamed_after = |passes| {
-                (0..passes).for_each(|_| assert_same(&models[stage].forward(&x), &expected));
-                shared.report().counters.streamed_bytes
-            };
-            assert_eq!(
-                streamed_after(200),
-                streamed_after(10),
-                "stage {stage} never became resident:\n{}",
-                shared.report()
-            );
-        }
-        assert_streamed(&shared);
-    });
+        assert_eq!(
+            streamed_after(200),
+            streamed_after(10),
+            "stage {stage} never became resident:\n{}",
+            shared.report()
+        );
+    }
+    assert_streamed(&shared);
 }
 
 #[test]
@@ -87,39 +76,33 @@ fn models_in_one_runtime_may_have_their_own_patterns() {
     assert_eq!(shared.report().memory.weight_bytes, 2 * fixture.weight_bytes());
 }
 
-#[test]
-fn forecasts_fall_with_the_budget_and_run_nothing() {
-    on_each_device(|device| {
-        let fixture = Fixture::new(device, Stack::of(16));
-        let model = fixture.load(4 * MATRIX);
-        let forecasts = [2, 8, 17].map(|matrices| model.runtime().forecast(matrices * MATRIX).unwrap());
-        assert!(forecasts.windows(2).all(|pair| pair[0].pass_seconds > pair[1].pass_seconds), "{forecasts:?}");
-        assert!(forecasts.iter().all(|forecast| forecast.held_bytes <= forecast.budget_bytes && !forecast.is_measured));
-        assert_eq!((forecasts[2].streamed_bytes, model.runtime().report().memory.peak_held_bytes), (0, 0));
-        assert_fails(model.runtime().forecast(100), &["smallest that works"]);
-    });
+on_each_device!(forecasts_fall_with_the_budget_and_run_nothing);
+fn forecasts_fall_with_the_budget_and_run_nothing(device: Device) {
+    let fixture = Fixture::new(device, Stack::of(16));
+    let model = fixture.load(4 * MATRIX);
+    let forecasts = [2, 8, 17].map(|matrices| model.runtime().forecast(matrices * MATRIX).unwrap());
+    assert!(forecasts.windows(2).all(|pair| pair[0].pass_seconds > pair[1].pass_seconds), "{forecasts:?}");
+    assert!(forecasts.iter().all(|forecast| forecast.held_bytes <= forecast.budget_bytes && !forecast.is_measured));
+    assert_eq!((forecasts[2].streamed_bytes, model.runtime().report().memory.peak_held_bytes), (0, 0));
+    assert_fails(model.runtime().forecast(100), &["smallest that works"]);
 }
 
-#[test]
-fn a_generous_slowdown_buys_memory() {
-    on_each_device(|device| {
-        let (fixture, x) = (Fixture::new(device, Stack::of(16)), input(device));
-        let model = fixture.load_with(config(device, 32 * MATRIX).max_slowdown(1e5)).unwrap();
-        (0..4).for_each(|_| assert_same(&model.forward(&x), &fixture.plain.forward(&x)));
-        assert!(model.runtime().report().memory.peak_held_bytes < 3 * MATRIX);
-    });
+on_each_device!(a_generous_slowdown_buys_memory);
+fn a_generous_slowdown_buys_memory(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(16)), input(device));
+    let model = fixture.load_with(config(device, 32 * MATRIX).max_slowdown(1e5)).unwrap();
+    (0..4).for_each(|_| assert_same(&model.forward(&x), &fixture.plain.forward(&x)));
+    assert!(model.runtime().report().memory.peak_held_bytes < 3 * MATRIX);
 }
 
-#[test]
-fn a_progress_callback_follows_a_load_to_its_end() {
-    on_each_device(|device| {
-        let (fixture, seen) = (Fixture::new(device, Stack::of(8)), Arc::new(Mutex::new(Vec::new())));
-        let log = seen.clone();
-        let model = fixture
-            .load_with(config(device, 9 * MATRIX).on_progress(move |progress| log.lock().unwrap().push(progress)));
-        let (seen, total) = (seen.lock().unwrap(), fixture.weight_bytes());
-        assert!(seen.is_sorted_by_key(|progress| progress.done_bytes) && seen.len() == 16);
-        assert_eq!((seen[15].done_bytes, seen[15].total_bytes), (total, total));
-        assert_eq!(model.unwrap().runtime().report().memory.held_bytes, total);
-    });
+on_each_device!(a_progress_callback_follows_a_load_to_its_end);
+fn a_progress_callback_follows_a_load_to_its_end(device: Device) {
+    let (fixture, seen) = (Fixture::new(device, Stack::of(8)), Arc::new(Mutex::new(Vec::new())));
+    let log = seen.clone();
+    let model =
+        fixture.load_with(config(device, 9 * MATRIX).on_progress(move |progress| log.lock().unwrap().push(progress)));
+    let (seen, total) = (seen.lock().unwrap(), fixture.weight_bytes());
+    assert!(seen.is_sorted_by_key(|progress| progress.done_bytes) && seen.len() == 16);
+    assert_eq!((seen[15].done_bytes, seen[15].total_bytes), (total, total));
+    assert_eq!(model.unwrap().runtime().report().memory.held_bytes, total);
 }

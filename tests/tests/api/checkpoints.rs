@@ -3,7 +3,7 @@
 use flextensor::{Checkpoint, Config, Runtime};
 use flextensor_tests::*;
 use std::fs;
-use std::os::unix::fs::{FileExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use tch::{Device, Kind, Tensor, nn};
 
@@ -62,26 +62,24 @@ fn a_hugging_face_cache_folder_of_symlinks_loads() {
     }
 }
 
-#[test]
-fn data_at_any_offset_loads_by_every_kind_of_io() {
-    on_each_device(|device| {
-        let construct = |vs: &nn::Path| (vs.zeros_no_train("flags", &[3]), Stack::of(4)(vs));
-        let (fixture, x) = (Fixture::new(device, construct), input(device));
-        let variables: Vec<_> = fixture.vars.variables().into_iter().filter(|(name, _)| name != "flags").collect();
-        let mut tensors = vec![("flags", "U8", vec![3], vec![1, 2, 3])];
-        tensors.extend(variables.iter().map(|(name, tensor)| (name.as_str(), "F32", tensor.size(), bytes_of(tensor))));
-        for (padding, direct) in [(0, true), (1, true), (2, true), (5, true), (1, false), (5, false)] {
-            write_raw(&fixture.path(), padding, &tensors);
-            let model = fixture.load_with(config(device, 2 * MATRIX).direct_io(direct)).unwrap();
-            (0..2).for_each(|_| assert_same(&model.1.forward(&x), &fixture.plain.1.forward(&x)));
-            assert_eq!(bytes_of(&model.0), [1, 2, 3]);
-            assert_streamed(model.runtime());
-        }
-    });
+on_each_device!(data_at_any_offset_loads_by_every_kind_of_io);
+fn data_at_any_offset_loads_by_every_kind_of_io(device: Device) {
+    let construct = |vs: &nn::Path| (vs.zeros_no_train("flags", &[3]), Stack::of(4)(vs));
+    let (fixture, x) = (Fixture::new(device, construct), input(device));
+    let variables: Vec<_> = fixture.vars.variables().into_iter().filter(|(name, _)| name != "flags").collect();
+    let mut tensors = vec![("flags", "U8", vec![3], vec![1, 2, 3])];
+    tensors.extend(variables.iter().map(|(name, tensor)| (name.as_str(), "F32", tensor.size(), bytes_of(tensor))));
+    for (padding, direct) in [(0, true), (1, true), (2, true), (5, true), (1, false), (5, false)] {
+        write_raw(&fixture.path(), padding, &tensors);
+        let model = fixture.load_with(config(device, 2 * MATRIX).direct_io(direct)).unwrap();
+        (0..2).for_each(|_| assert_same(&model.1.forward(&x), &fixture.plain.1.forward(&x)));
+        assert_eq!(bytes_of(&model.0), [1, 2, 3]);
+        assert_streamed(model.runtime());
+    }
 }
 
-#[test]
-fn every_dtype_comes_back_exactly() {
+on_each_device!(every_dtype_comes_back_exactly);
+fn every_dtype_comes_back_exactly(device: Device) {
     let dtypes = [
         ("BF16", Kind::BFloat16),
         ("F16", Kind::Half),
@@ -110,47 +108,40 @@ fn every_dtype_comes_back_exactly() {
     let folder = tempfile::tempdir().unwrap();
     let (path, saved) = (folder.path().join("all.safetensors"), folder.path().join("saved.safetensors"));
     write_raw(&path, 3, &tensors);
-    on_each_device(|device| {
-        let construct = |vs: &nn::Path| -> Vec<_> {
-            tensors.iter().map(|(name, _, shape, _)| vs.zeros_no_train(name, shape)).collect()
-        };
-        runtime(device, 9000).load(&path, construct).unwrap().save(&saved).unwrap();
-        for path in [&path, &saved] {
-            let model = runtime(device, 9000).load(path, construct).unwrap();
-            model
-                .iter()
-                .zip(&tensors)
-                .for_each(|(tensor, (name, .., bytes))| assert!(bytes_of(tensor) == *bytes, "{name}"));
-            model.iter().zip(dtypes).for_each(|(tensor, (_, kind))| assert_eq!(tensor.kind(), kind));
-            assert_streamed(model.runtime());
-        }
-    });
+    let construct = |vs: &nn::Path| -> Vec<_> {
+        tensors.iter().map(|(name, _, shape, _)| vs.zeros_no_train(name, shape)).collect()
+    };
+    runtime(device, 9000).load(&path, construct).unwrap().save(&saved).unwrap();
+    for path in [&path, &saved] {
+        let model = runtime(device, 9000).load(path, construct).unwrap();
+        model
+            .iter()
+            .zip(&tensors)
+            .for_each(|(tensor, (name, .., bytes))| assert!(bytes_of(tensor) == *bytes, "{name}"));
+        model.iter().zip(dtypes).for_each(|(tensor, (_, kind))| assert_eq!(tensor.kind(), kind));
+        assert_streamed(model.runtime());
+    }
 }
 
-#[test]
-fn converting_while_streaming_gives_the_bits_of_converting_first() {
-    on_each_device(|device| {
-        for (stored, wanted) in
-            [(Kind::Float, Kind::BFloat16), (Kind::BFloat16, Kind::Float), (Kind::Double, Kind::Half)]
-        {
-            let construct =
-                |vs: &nn::Path| (nn::embedding(vs / "table", 5000, WIDTH, Default::default()), Stack::of(6)(vs));
-            let mut fixture = Fixture::new(device, construct);
-            fixture.vars.set_kind(stored);
-            fixture.save();
-            let tokens = Tensor::from_slice(&[4999_i64, 3]).to(device);
-            let run = |(table, stack): &(nn::Embedding, Stack)| stack.forward(&tokens.apply(table));
-            let budget = MATRIX / 2 * wanted.elt_size_in_bytes() as u64;
-            assert_same(&run(&fixture.load(4 * MATRIX)), &run(&fixture.plain));
-            fixture.vars.set_kind(wanted);
-            let mut model =
-                runtime(device, budget).load(Checkpoint::new(fixture.path()).kind(wanted), construct).unwrap();
-            assert_same(&run(&model), &run(&fixture.plain));
-            assert_streamed(model.runtime());
-            model.release(device).unwrap();
-            assert_same(&model.0.ws, &fixture.plain.0.ws);
-        }
-    });
+on_each_device!(converting_while_streaming_gives_the_bits_of_converting_first);
+fn converting_while_streaming_gives_the_bits_of_converting_first(device: Device) {
+    for (stored, wanted) in [(Kind::Float, Kind::BFloat16), (Kind::BFloat16, Kind::Float), (Kind::Double, Kind::Half)] {
+        let construct =
+            |vs: &nn::Path| (nn::embedding(vs / "table", 5000, WIDTH, Default::default()), Stack::of(6)(vs));
+        let mut fixture = Fixture::new(device, construct);
+        fixture.vars.set_kind(stored);
+        fixture.save();
+        let tokens = Tensor::from_slice(&[4999_i64, 3]).to(device);
+        let run = |(table, stack): &(nn::Embedding, Stack)| stack.forward(&tokens.apply(table));
+        let budget = MATRIX / 2 * wanted.elt_size_in_bytes() as u64;
+        assert_same(&run(&fixture.load(4 * MATRIX)), &run(&fixture.plain));
+        fixture.vars.set_kind(wanted);
+        let mut model = runtime(device, budget).load(Checkpoint::new(fixture.path()).kind(wanted), construct).unwrap();
+        assert_same(&run(&model), &run(&fixture.plain));
+        assert_streamed(model.runtime());
+        model.release(device).unwrap();
+        assert_same(&model.0.ws, &fixture.plain.0.ws);
+    }
 }
 
 #[test]
@@ -193,7 +184,7 @@ fn files_that_are_not_checkpoints_are_named_for_what_they_are() {
         (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", "PyTorch pickle"),
         (b"", "empty"),
         (b"<!DOCTYPE html><html>", "not a safetensors file"),
-        (&huge_header, "100 MB"),
+        (&huge_header, "limit of 32 MiB"),
         (b"\x02\0\0\0\0\0\0\0{x", "invalid safetensors header"),
     ];
     for (bytes, diagnosis) in cases {
@@ -206,34 +197,15 @@ fn files_that_are_not_checkpoints_are_named_for_what_they_are() {
 }
 
 #[test]
-fn a_checkpoint_that_changes_under_a_model_is_an_error_and_never_a_mix() {
-    let x = input(CPU);
-    let try_forward =
-        |model: &Stack| model.layers.iter().try_fold(x.copy(), |x, layer| x.f_linear(&layer.ws, layer.bs.as_ref()));
-    for (truncates, complaint) in [(true, "truncated while in use"), (false, "changed while in use")] {
-        let fixture = Fixture::new(CPU, Stack::of(6));
-        let file = fs::File::options().write(true).open(fixture.path()).unwrap();
-        // File times are coarse, and a real checkpoint is older than a tick.
-        file.set_modified(std::time::SystemTime::UNIX_EPOCH).unwrap();
-        let model = fixture.load(2 * MATRIX);
-        assert!(try_forward(&model).is_ok());
-        if truncates { file.set_len(MATRIX) } else { file.write_all_at(&[7; 4096], 3 * MATRIX) }.unwrap();
-        assert_fails(try_forward(&model), &["model.safetensors", complaint]);
-    }
-    let (fixture, other) = (Fixture::new(CPU, Stack::of(6)), Fixture::new(CPU, Stack::of(6)));
-    let model = fixture.load(2 * MATRIX);
-    fs::rename(other.path(), fixture.path()).unwrap();
-    assert_same(&model.forward(&x), &fixture.plain.forward(&x));
-}
-
-#[test]
 fn one_models_changed_checkpoint_does_not_fail_another() {
     let tiny = |vs: &nn::Path| (0..8).map(|at| vs.randn_standard(&at.to_string(), &[4000])).collect::<Vec<_>>();
     let (changed, sound) = (Fixture::new(CPU, tiny), Fixture::new(CPU, tiny));
+    // While someone has the file open for writing, there is no lease on it.
+    let writer = fs::File::options().write(true).open(changed.path()).unwrap();
     // Reads are slow, so the weights of both are read together.
     let runtime = Runtime::new(config(CPU, 100 * MATRIX).max_read_rate(2_000_000)).unwrap();
     let [model, failing] = [&sound, &changed].map(|fixture| runtime.load(fixture.path(), tiny).unwrap());
-    fs::File::options().write(true).open(changed.path()).unwrap().set_len(100).unwrap();
+    writer.set_len(100).unwrap();
     let _block = flextensor::Block::enter("both", &(&model[..4], &failing[0], &model[4..]));
     let _resident = runtime.keep_resident(&model).unwrap();
     model.iter().zip(&sound.plain).for_each(|(found, expected)| assert_same(found, expected));
@@ -246,8 +218,8 @@ fn a_missing_gpu_is_an_error() {
     assert_fails(Runtime::new(Config::new().device(Device::Mps)), &["cannot be streamed to mps"]);
 }
 
-#[test]
-fn thousands_of_tiny_tensors_stream_in_any_order() {
+on_each_device!(thousands_of_tiny_tensors_stream_in_any_order);
+fn thousands_of_tiny_tensors_stream_in_any_order(device: Device) {
     let construct =
         |vs: &nn::Path| (0..1500).map(|at| vs.randn_standard(&at.to_string(), &[1 + at * 7 % 900])).collect::<Vec<_>>();
     let sums = |order: &dyn Fn(usize) -> usize, all: &[Tensor]| {
@@ -259,29 +231,78 @@ fn thousands_of_tiny_tensors_stream_in_any_order() {
             0,
         )
     };
-    on_each_device(|device| {
-        let mut fixture = Fixture::new(device, construct);
-        fixture.assert_same_under(200_000, run);
-        // From several files, and converted on the way.
-        let folder = tempfile::tempdir().unwrap();
-        shard(&fixture.vars, folder.path());
-        for kind in [Kind::Double, Kind::Half] {
-            let model = runtime(device, 200_000).load(Checkpoint::new(folder.path()).kind(kind), construct).unwrap();
-            fixture.vars.set_kind(kind);
-            (0..2).for_each(|_| assert_same(&run(&model), &run(&fixture.plain)));
-            assert_streamed(model.runtime());
-        }
-    });
+    let mut fixture = Fixture::new(device, construct);
+    fixture.assert_same_under(200_000, run);
+    // From several files, and converted on the way.
+    let folder = tempfile::tempdir().unwrap();
+    shard(&fixture.vars, folder.path());
+    for kind in [Kind::Double, Kind::Half] {
+        let model = runtime(device, 200_000).load(Checkpoint::new(folder.path()).kind(kind), construct).unwrap();
+        fixture.vars.set_kind(kind);
+        (0..2).for_each(|_| assert_same(&run(&model), &run(&fixture.plain)));
+        assert_streamed(model.runtime());
+    }
 }
 
 #[test]
-fn headers_past_the_limits_are_refused() {
+fn a_quantised_weight_is_never_converted_without_its_scale() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let crowded = format!("{{{}", r#""data_offsets""#.repeat(1_000_001));
-    for (len, header, problem) in
-        [(100_000_001, "{", "limit of 100 MB"), (crowded.len() as u64, &crowded, "a million tensors")]
-    {
-        fs::write(&file, [&len.to_le_bytes(), header.as_bytes()].concat()).unwrap();
-        assert_fails(load_stack(file.path()), &[problem]);
+    let load = |checkpoint: Checkpoint, scale: Option<&str>| {
+        runtime(CPU, MATRIX).load(checkpoint, |vs| {
+            let vs = vs / "layer";
+            (vs.zeros_no_train("weight", &[8]), scale.map(|name| vs.zeros_no_train(name, &[1])))
+        })
+    };
+    for (dtype, scale) in [("F8_E4M3", "weight_scale"), ("F8_E5M2", "weight_scale_inv"), ("F8_E4M3", "scale_weight")] {
+        let key = format!("layer.{scale}");
+        let tensors = [("layer.weight", dtype, vec![8], vec![0x38; 8]), (&key, "F32", vec![1], vec![0, 0, 0, 64])];
+        write_raw(file.path(), 0, &tensors);
+        let converted = || Checkpoint::new(file.path()).kind(Kind::BFloat16);
+        assert_fails(load(converted(), None), &["`layer.weight`", &key]);
+        assert_eq!(load(converted(), Some(scale)).unwrap().1.as_ref().unwrap().double_value(&[0]), 2.0);
+        assert_eq!(load(file.path().into(), None).unwrap().0.kind().elt_size_in_bytes(), 1);
+    }
+}
+
+#[test]
+fn variables_that_share_memory_must_agree_in_the_file() {
+    let views: [fn(&Tensor) -> [Tensor; 2]; 4] = [
+        |all| [all.shallow_clone(), all.shallow_clone()],
+        |all| [all.shallow_clone(), all.tr()],
+        |all| [all.shallow_clone(), all.narrow(0, 300, 400)],
+        |all| [all.narrow(0, 0, 600), all.narrow(0, 500, 200)],
+    ];
+    for views in views {
+        let construct = |vs: &nn::Path| {
+            let [a, b] = views(&Tensor::randn([700, 900], tch::kind::FLOAT_CPU));
+            (vs.add("a", a, false), vs.add("b", b, false))
+        };
+        let fixture = Fixture::new(CPU, construct);
+        assert_same(&fixture.load(20 * MATRIX).1, &fixture.plain.1);
+        let (a, b) = (fixture.plain.0.copy(), fixture.plain.1.copy());
+        drop(b.get(99).get(-1).neg_());
+        write_tensors(&fixture.path(), [("a".to_owned(), a), ("b".to_owned(), b)]);
+        assert_fails(fixture.load_with(config(CPU, 20 * MATRIX)), &["`a`", "`b`", "different values"]);
+    }
+}
+
+#[test]
+fn no_kernel_meets_a_weight_that_is_less_aligned_than_it_takes() {
+    let (file, x) = (tempfile::NamedTempFile::new().unwrap(), Tensor::randn([4, 1024], (Kind::BFloat16, CPU)));
+    let (scales, names) = (Tensor::ones([512], (Kind::BFloat16, CPU)), ["0", "1", "2", "3"]);
+    let quantised = Tensor::randint_low(-128, 128, [512, 1024], (Kind::Int8, CPU));
+    for (dtype, plain) in [("I8", quantised.shallow_clone()), ("BF16", quantised.to_kind(Kind::BFloat16) / 99)] {
+        let run = |weight: &Tensor| match weight.kind() {
+            Kind::Int8 => x.internal_weight_int8pack_mm(weight, &scales),
+            // The product takes any address, so the sum finds the weight on the device where it must not stay.
+            _ => x.linear(weight, None::<Tensor>) + weight.sum_dim_intlist(1, false, None),
+        };
+        for offset in (0..64).step_by(4).map(|offset| offset + offset / 4 % 4) {
+            write_raw(file.path(), offset, &names.map(|name| (name, dtype, plain.size(), bytes_of(&plain))));
+            let construct = |vs: &nn::Path| names.map(|name| vs.zeros_no_train(name, &plain.size()));
+            let model = runtime(CPU, bytes_of(&plain).len() as u64 * 3 / 2).load(file.path(), construct).unwrap();
+            model.iter().for_each(|weight| assert_same(&run(weight), &run(&plain)));
+            assert_streamed(model.runtime());
+        }
     }
 }

@@ -5,8 +5,9 @@ use flextensor_tests::*;
 use tch::{Device, Kind, Tensor, nn};
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_model_on_the_cpu_moves_to_the_gpu_with_its_constants() {
-    let Some(device) = gpu() else { return };
+    let device = Device::Cuda(0);
     let construct = |vs: &nn::Path| (Stack::of(8)(vs), Tensor::ones([WIDTH], tch::kind::FLOAT_CPU).cumsum(0, None));
     let (mut fixture, x) = (Fixture::new(Device::Cpu, construct), input(device));
     let (twin, vars) = fixture.twin();
@@ -21,8 +22,9 @@ fn a_model_on_the_cpu_moves_to_the_gpu_with_its_constants() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_short_host_budget_streams_from_disk_and_spills_there() {
-    let Some(device) = gpu() else { return };
+    let device = Device::Cuda(0);
     let construct = |vs: &nn::Path| -> Vec<_> {
         (0..8).map(|index| nn::linear(vs / index, 3000, 3000, Default::default())).collect()
     };
@@ -42,8 +44,9 @@ fn a_short_host_budget_streams_from_disk_and_spills_there() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn tchs_own_autocast_may_use_its_cached_casts_again() {
-    let Some(device) = gpu() else { return };
+    let device = Device::Cuda(0);
     let (fixture, x) = (Fixture::new(device, Stack::of(6)), input(device));
     fixture.assert_same_under(3 * MATRIX, |model| tch::autocast(true, || model.forward(&model.forward(&x))));
 }

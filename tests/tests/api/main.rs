@@ -1,4 +1,4 @@
-//! The public API, as users call it. Most tests run on the CPU and, if there is one, on a GPU.
+//! The public API, as users call it. Most tests have a twin on a GPU, which `--include-ignored` runs.
 
 mod blocks;
 mod budgets;
@@ -6,8 +6,13 @@ mod checkpoints;
 mod chunks;
 mod constructors;
 mod derive;
+mod direct;
+mod footprint;
 mod gpu;
+mod interruptions;
 mod lifetimes;
+mod limits;
+mod live_checkpoint;
 mod managed;
 mod memory;
 mod order;

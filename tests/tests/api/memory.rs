@@ -19,37 +19,30 @@ fn devices_parse_and_fall_back_only_when_asked() {
     }
 }
 
-#[test]
-fn usage_counts_a_tensor_and_prints() {
-    on_each_device(|device| {
-        let _tensor = Tensor::ones([64 << 20], (Kind::Uint8, device));
-        let usage = Usage::of(device).unwrap();
-        assert!(
-            64 << 20 <= usage.allocated_bytes && usage.allocated_bytes <= usage.reserved_bytes.min(usage.peak_bytes)
-        );
-        assert!(0 < usage.free_bytes && usage.free_bytes < usage.total_bytes);
-        assert!(
-            usage.to_string().starts_with(&usage.device)
-                && serde_json::to_value(&usage).unwrap()["peak_bytes"].is_u64()
-        );
-    });
+on_each_device!(usage_counts_a_tensor_and_prints);
+fn usage_counts_a_tensor_and_prints(device: Device) {
+    let _tensor = Tensor::ones([64 << 20], (Kind::Uint8, device));
+    let usage = Usage::of(device).unwrap();
+    assert!(64 << 20 <= usage.allocated_bytes && usage.allocated_bytes <= usage.reserved_bytes.min(usage.peak_bytes));
+    assert!(0 < usage.free_bytes && usage.free_bytes < usage.total_bytes);
+    assert!(
+        usage.to_string().starts_with(&usage.device) && serde_json::to_value(&usage).unwrap()["peak_bytes"].is_u64()
+    );
 }
 
-#[test]
-fn a_peak_counts_tensors_and_backward_passes_but_not_managed_weights() {
-    on_each_device(|device| {
-        let new = |count| Tensor::ones([count, WIDTH, WIDTH], (Kind::Float, device));
-        let (inner, outer) = peak_bytes(device, || {
-            let _kept = new(1);
-            peak_bytes(device, || (0..3).for_each(|_| drop(new(2)))).1
-        });
-        assert_eq!((inner, outer), (2 * MATRIX, 3 * MATRIX));
-        let leaf = new(1).set_requires_grad(true);
-        assert!(peak_bytes(device, || leaf.sum(None).backward()).1 >= MATRIX);
-        let (fixture, x) = (Fixture::new(device, Stack::of(8)), input(device));
-        let (model, _) = (fixture.load(4 * MATRIX), fixture.plain.forward(&x));
-        assert!(peak_bytes(device, || tch::no_grad(|| model.forward(&x))).1 < MATRIX / 4);
+on_each_device!(a_peak_counts_tensors_and_backward_passes_but_not_managed_weights);
+fn a_peak_counts_tensors_and_backward_passes_but_not_managed_weights(device: Device) {
+    let new = |count| Tensor::ones([count, WIDTH, WIDTH], (Kind::Float, device));
+    let (inner, outer) = peak_bytes(device, || {
+        let _kept = new(1);
+        peak_bytes(device, || (0..3).for_each(|_| drop(new(2)))).1
     });
+    assert_eq!((inner, outer), (2 * MATRIX, 3 * MATRIX));
+    let leaf = new(1).set_requires_grad(true);
+    assert!(peak_bytes(device, || leaf.sum(None).backward()).1 >= MATRIX);
+    let (fixture, x) = (Fixture::new(device, Stack::of(8)), input(device));
+    let (model, _) = (fixture.load(4 * MATRIX), fixture.plain.forward(&x));
+    assert!(peak_bytes(device, || tch::no_grad(|| model.forward(&x))).1 < MATRIX / 4);
 }
 
 #[track_caller]
@@ -61,30 +54,24 @@ fn assert_within_a_tenth(device: Device, sizes: [usize; 2], size: usize, work: i
     assert!((estimated as f64 / measured as f64 - 1.0).abs() < 0.1, "{estimated} estimated, {measured} measured");
 }
 
-#[test]
-fn two_probes_predict_an_mlp_and_a_resnet() {
-    on_each_device(|device| {
-        let (vars, options) = (nn::VarStore::new(device), (Kind::Float, device));
-        let (stack, resnet) = (Stack::of(4)(&vars.root()), tch::vision::resnet::resnet50(&vars.root(), 10));
-        assert_within_a_tenth(device, [8, 16], 8192, |rows| stack.forward(&Tensor::ones([rows, WIDTH], options)));
-        let images = |count| Tensor::ones([count, 3, 224, 224], options);
-        let scale = if device.is_cuda() { 4 } else { 1 };
-        assert_within_a_tenth(device, [2 * scale, 4 * scale], 24 * scale, |count| {
-            resnet.forward_t(&images(count), false)
-        });
-    });
+on_each_device!(two_probes_predict_an_mlp_and_a_resnet);
+fn two_probes_predict_an_mlp_and_a_resnet(device: Device) {
+    let (vars, options) = (nn::VarStore::new(device), (Kind::Float, device));
+    let (stack, resnet) = (Stack::of(4)(&vars.root()), tch::vision::resnet::resnet50(&vars.root(), 10));
+    assert_within_a_tenth(device, [8, 16], 8192, |rows| stack.forward(&Tensor::ones([rows, WIDTH], options)));
+    let images = |count| Tensor::ones([count, 3, 224, 224], options);
+    let scale = if device.is_cuda() { 4 } else { 1 };
+    assert_within_a_tenth(device, [2 * scale, 4 * scale], 24 * scale, |count| resnet.forward_t(&images(count), false));
 }
 
-#[test]
-fn a_cost_that_is_not_linear_is_not_underestimated() {
-    on_each_device(|device| {
-        let x = |tokens| Tensor::ones([tokens, 512], (Kind::Float, device));
-        let attention = |x: Tensor| x.matmul(&x.tr()).softmax(-1, None).matmul(&x);
-        assert_within_a_tenth(device, [32, 64], 3000, |tokens| attention(x(tokens)));
-        // The pattern of allocations differs at every size.
-        let rows = |tokens| (0..tokens).map(|_| x(tokens)).collect::<Vec<_>>();
-        assert_within_a_tenth(device, [4, 8], 100, |tokens| rows(tokens).remove(0));
-    });
+on_each_device!(a_cost_that_is_not_linear_is_not_underestimated);
+fn a_cost_that_is_not_linear_is_not_underestimated(device: Device) {
+    let x = |tokens| Tensor::ones([tokens, 512], (Kind::Float, device));
+    let attention = |x: Tensor| x.matmul(&x.tr()).softmax(-1, None).matmul(&x);
+    assert_within_a_tenth(device, [32, 64], 3000, |tokens| attention(x(tokens)));
+    // The pattern of allocations differs at every size.
+    let rows = |tokens| (0..tokens).map(|_| x(tokens)).collect::<Vec<_>>();
+    assert_within_a_tenth(device, [4, 8], 100, |tokens| rows(tokens).remove(0));
 }
 
 #[test]

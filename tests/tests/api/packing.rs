@@ -43,39 +43,33 @@ fn run_until_packed(model: &Offloaded<Matrices>, plain: &Matrices) {
     assert_streamed(model.runtime());
 }
 
-#[test]
-fn every_float_type_packs_and_gives_the_same_bits() {
-    on_each_device(|device| {
-        let (brain, half, single) = (Kind::BFloat16, Kind::Half, Kind::Float);
-        for (kind, precision, share) in
-            [(brain, brain, 0.8), (half, half, 0.95), (single, single, 0.92), (single, brain, 0.5)]
-        {
-            let fixture = Fixture::new(device, matrices(kind, precision));
-            run_until_packed(&fixture.load_with(slow(device, share)).unwrap(), &fixture.plain);
-            assert_eq!(fs::read_dir(fixture.folder.path()).unwrap().count(), 1);
-        }
-    });
+on_each_device!(every_float_type_packs_and_gives_the_same_bits);
+fn every_float_type_packs_and_gives_the_same_bits(device: Device) {
+    let (brain, half, single) = (Kind::BFloat16, Kind::Half, Kind::Float);
+    for (kind, precision, share) in
+        [(brain, brain, 0.8), (half, half, 0.95), (single, single, 0.92), (single, brain, 0.5)]
+    {
+        let fixture = Fixture::new(device, matrices(kind, precision));
+        run_until_packed(&fixture.load_with(slow(device, share)).unwrap(), &fixture.plain);
+        assert_eq!(fs::read_dir(fixture.folder.path()).unwrap().count(), 1);
+    }
 }
 
-#[test]
-fn a_packed_weight_can_be_written_saved_and_released() {
-    on_each_device(|device| {
-        let fixture = Fixture::new(device, matrices(Kind::BFloat16, Kind::BFloat16));
-        let (twin, vars) = fixture.twin();
-        let mut model = flextensor::Runtime::new(slow(device, 0.78)).unwrap().offload_with(twin, &vars).unwrap();
-        run_until_packed(&model, &fixture.plain);
-        for index in [3, 4, 20] {
-            [&*model, &fixture.plain].iter().for_each(|model| drop(model[index].get(5).neg_()));
-            assert_same(&forward(&model), &forward(&fixture.plain));
-        }
-        assert_same(&(&model[7] + &model[8]), &(&fixture.plain[7] + &fixture.plain[8]));
-        model.save(fixture.path()).unwrap();
-        assert_streamed(model.runtime());
-        model.release(device).unwrap();
-        [&model, &fixture.load(u64::MAX)]
-            .iter()
-            .for_each(|model| assert_same(&forward(model), &forward(&fixture.plain)));
-    });
+on_each_device!(a_packed_weight_can_be_written_saved_and_released);
+fn a_packed_weight_can_be_written_saved_and_released(device: Device) {
+    let fixture = Fixture::new(device, matrices(Kind::BFloat16, Kind::BFloat16));
+    let (twin, vars) = fixture.twin();
+    let mut model = flextensor::Runtime::new(slow(device, 0.78)).unwrap().offload_with(twin, &vars).unwrap();
+    run_until_packed(&model, &fixture.plain);
+    for index in [3, 4, 20] {
+        [&*model, &fixture.plain].iter().for_each(|model| drop(model[index].get(5).neg_()));
+        assert_same(&forward(&model), &forward(&fixture.plain));
+    }
+    assert_same(&(&model[7] + &model[8]), &(&fixture.plain[7] + &fixture.plain[8]));
+    model.save(fixture.path()).unwrap();
+    assert_streamed(model.runtime());
+    model.release(device).unwrap();
+    [&model, &fixture.load(u64::MAX)].iter().for_each(|model| assert_same(&forward(model), &forward(&fixture.plain)));
 }
 
 #[test]
@@ -136,4 +130,51 @@ fn with_packing_off_or_weights_that_do_not_shrink_nothing_is_packed() {
     fixture.plain.iter_mut().for_each(|matrix| drop(matrix.view_dtype(Kind::Int16).random_from_(0, 0x3f00)));
     fixture.save();
     assert_eq!(packed_after_a_while(fixture.load_with(slow(Device::Cpu, 0.8)).unwrap(), &fixture.plain), 0);
+}
+
+#[test]
+fn a_cache_is_not_taken_for_other_weights_with_the_same_size_and_time() {
+    let mut fixture = Fixture::new(Device::Cpu, matrices(Kind::BFloat16, Kind::BFloat16));
+    let config = slow(Device::Cpu, 0.3).cache_dir(fixture.folder.path().join("cache"));
+    run_until_packed(&fixture.load_with(config.clone()).unwrap(), &fixture.plain);
+    fixture.plain.iter_mut().for_each(|matrix| drop(matrix.neg_()));
+    keeping_the_time(&fixture.path(), || fixture.save());
+    run_until_packed(&fixture.load_with(config).unwrap(), &fixture.plain);
+}
+
+#[test]
+fn a_cache_that_is_changed_during_a_run_is_no_longer_read() {
+    let fixture = Fixture::new(Device::Cpu, matrices(Kind::BFloat16, Kind::BFloat16));
+    let cache = fixture.folder.path().join("cache");
+    let model = fixture.load_with(slow(Device::Cpu, 0.3).cache_dir(&cache)).unwrap();
+    run_until_packed(&model, &fixture.plain);
+    let memory = model.runtime().report().memory;
+    assert!(memory.packed_weight_bytes > memory.resident_weight_bytes, "nothing streams from the cache: {memory:?}");
+    for path in fs::read_dir(&cache).unwrap().map(|entry| entry.unwrap().path()) {
+        let mut bytes = fs::read(&path).unwrap();
+        bytes[1000] ^= 0x40;
+        keeping_the_time(&path, || fs::write(&path, bytes).unwrap());
+    }
+    (0..3).for_each(|_| assert_same(&forward(&model), &forward(&fixture.plain)));
+}
+
+#[test]
+fn a_cache_of_format_1_is_made_again() {
+    let fixture = Fixture::new(Device::Cpu, matrices(Kind::BFloat16, Kind::BFloat16));
+    let cache = fixture.folder.path().join("cache");
+    let run =
+        || run_until_packed(&fixture.load_with(slow(Device::Cpu, 0.3).cache_dir(&cache)).unwrap(), &fixture.plain);
+    run();
+    let path = fs::read_dir(&cache).unwrap().next().unwrap().unwrap().path();
+    let current = fs::read(&path).unwrap();
+    // That format's label did not have the checkpoint's time of change.
+    let (rest, len) = current.split_last_chunk::<8>().unwrap();
+    let (packed, label) = rest.split_at(rest.len() - u64::from_le_bytes(*len) as usize);
+    let mut label: serde_json::Value = serde_json::from_slice(label).unwrap();
+    label["format"] = 1.into();
+    label["source"].as_array_mut().unwrap().truncate(5);
+    let label = label.to_string();
+    fs::write(&path, [packed, label.as_bytes(), &(label.len() as u64).to_le_bytes()].concat()).unwrap();
+    run();
+    assert!(fs::read(&path).unwrap() == current);
 }

@@ -6,31 +6,8 @@ use flextensor::{Config, Runtime};
 use flextensor_tests::*;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use tch::{Device, Kind, Tensor, nn};
-
-const ROLE: &str = "FLEXTENSOR_TEST_ROLE";
-
-/// Starts the current test again in a process of its own, which ignores the signal for an oversized file.
-fn spawn(role: &str) -> Child {
-    let (mut command, thread) = (Command::new("sh"), std::thread::current());
-    command.args(["-c", "trap '' XFSZ; exec \"$@\"", "sh"]).arg(std::env::current_exe().unwrap());
-    command
-        .args(["--exact", thread.name().unwrap(), "--nocapture"])
-        .env(ROLE, role)
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap()
-}
-
-fn alone(test: impl FnOnce()) {
-    if std::env::var_os(ROLE).is_some() {
-        return test();
-    }
-    let output = spawn("alone").wait_with_output().unwrap();
-    assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"));
-}
 
 /// Memory on the host and the device, threads, and descriptors.
 fn holdings(device: Device) -> [u64; 4] {
@@ -49,36 +26,32 @@ fn assert_flat(device: Device, warm_up: usize, rounds: usize, mut round: impl Fn
     assert!((0..4).all(|at| after[at] <= before[at] + slack[at]), "from {before:?} to {after:?}");
 }
 
-#[test]
-fn ten_thousand_passes_leave_everything_flat() {
+on_each_device!(ten_thousand_passes_leave_everything_flat);
+fn ten_thousand_passes_leave_everything_flat(device: Device) {
     alone(|| {
-        on_each_device(|device| {
-            let (fixture, x, _no_grad) = (Fixture::new(device, Stack::of(3)), input(device), tch::no_grad_guard());
-            let model = fixture.load(2 * MATRIX);
-            assert_flat(device, 1000, 10_000, |_| model.runtime().manage(&model.forward(&x)).unwrap());
-            assert_streamed(model.runtime());
-        })
+        let (fixture, x, _no_grad) = (Fixture::new(device, Stack::of(3)), input(device), tch::no_grad_guard());
+        let model = fixture.load(2 * MATRIX);
+        assert_flat(device, 1000, 10_000, |_| model.runtime().manage(&model.forward(&x)).unwrap());
+        assert_streamed(model.runtime());
     });
 }
 
-#[test]
-fn loading_and_dropping_gives_everything_back_even_with_a_prefetch_under_way() {
+on_each_device!(loading_and_dropping_gives_everything_back_even_with_a_prefetch_under_way);
+fn loading_and_dropping_gives_everything_back_even_with_a_prefetch_under_way(device: Device) {
     alone(|| {
-        on_each_device(|device| {
-            let (fixture, x) = (Fixture::new(device, Stack::of(8)), input(device));
-            assert_flat(device, 20, 200, |round| {
-                let model = fixture.load_with(config(device, 4 * MATRIX).shm_enabled(round % 5 == 0)).unwrap();
-                tch::no_grad(|| drop(model.layers[3].ws.get(0).zero_()));
-                drop(model.run(&x, 0..round % 9));
-            });
-        })
+        let (fixture, x) = (Fixture::new(device, Stack::of(8)), input(device));
+        assert_flat(device, 20, 200, |round| {
+            let model = fixture.load_with(config(device, 4 * MATRIX).shm_enabled(round % 5 == 0)).unwrap();
+            tch::no_grad(|| drop(model.layers[3].ws.get(0).zero_()));
+            drop(model.run(&x, 0..round % 9));
+        });
     });
 }
 
-#[test]
-fn host_memory_holds_the_weights_once() {
+on_each_device!(host_memory_holds_the_weights_once);
+fn host_memory_holds_the_weights_once(device: Device) {
     alone(|| {
-        let (device, len) = (gpu().unwrap_or(Device::Cpu), 65 << 20);
+        let len = 65 << 20;
         drop(Tensor::ones([1], (Kind::Uint8, device)).max());
         let before = Usage::of(Device::Cpu).unwrap();
         let tensors: Vec<_> = (0..16).map(|value| Tensor::full([len], value, (Kind::Uint8, Device::Cpu))).collect();
@@ -135,7 +108,7 @@ fn replica(folder: &str, name: &str) {
 /// `KILL_ROUNDS` sets the number of rounds.
 #[test]
 fn replicas_that_are_killed_at_any_moment_leave_no_hang_wrong_output_or_segment() {
-    if let Ok(role) = std::env::var(ROLE) {
+    if let Some(role) = role() {
         let (folder, name) = role.rsplit_once(' ').unwrap();
         return replica(folder, name);
     }

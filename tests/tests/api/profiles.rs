@@ -14,23 +14,21 @@ fn only_file(folder: &Path) -> PathBuf {
     files[0].clone()
 }
 
-#[test]
-fn a_stored_profile_serves_any_budget_from_the_first_pass() {
-    on_each_device(|device| {
-        let (fixture, x, folder) = (Fixture::new(device, Stack::of(6)), input(device), tempfile::tempdir().unwrap());
-        let load =
-            |matrices| fixture.load_with(config(device, matrices * MATRIX).profile_storage_dir(folder.path())).unwrap();
-        let first_pass = |model: &Offloaded<Stack>| {
-            assert_same(&model.run(&x, ORDER), &fixture.plain.run(&x, ORDER));
-            let counters = model.runtime().report().counters;
-            (counters.profiles_loaded, counters.demand_loads)
-        };
-        // One pass is enough to leave a profile.
-        assert!(matches!(first_pass(&load(3)), (0, 3..)));
-        for matrices in [3, 5] {
-            assert_eq!(first_pass(&load(matrices)), (1, 0));
-        }
-    });
+on_each_device!(a_stored_profile_serves_any_budget_from_the_first_pass);
+fn a_stored_profile_serves_any_budget_from_the_first_pass(device: Device) {
+    let (fixture, x, folder) = (Fixture::new(device, Stack::of(6)), input(device), tempfile::tempdir().unwrap());
+    let load =
+        |matrices| fixture.load_with(config(device, matrices * MATRIX).profile_storage_dir(folder.path())).unwrap();
+    let first_pass = |model: &Offloaded<Stack>| {
+        assert_same(&model.run(&x, ORDER), &fixture.plain.run(&x, ORDER));
+        let counters = model.runtime().report().counters;
+        (counters.profiles_loaded, counters.demand_loads)
+    };
+    // One pass is enough to leave a profile.
+    assert!(matches!(first_pass(&load(3)), (0, 3..)));
+    for matrices in [3, 5] {
+        assert_eq!(first_pass(&load(matrices)), (1, 0));
+    }
 }
 
 #[test]
@@ -83,37 +81,33 @@ fn a_profile_of_format_1_opens() {
     assert_eq!((report.counters.profiles_loaded, report.counters.demand_loads), (1, 0), "{report}");
 }
 
-#[test]
-fn profiling_can_be_paused_resumed_and_cleared() {
-    on_each_device(|device| {
-        let (fixture, x) = (Fixture::new(device, Stack::of(6)), input(device));
-        let model = fixture.load(3 * MATRIX);
-        let (runtime, expected) = (model.runtime(), fixture.plain.forward(&x));
-        let is_timed_after = |passes| {
-            (0..passes).for_each(|_| assert_same(&model.forward(&x), &expected));
-            runtime.report().timing.is_some()
-        };
-        runtime.pause_profiling();
-        assert!(!is_timed_after(3));
-        runtime.resume_profiling();
-        assert!(is_timed_after(3));
-        runtime.clear_profile();
-        assert!(!is_timed_after(0) && is_timed_after(2));
-    });
+on_each_device!(profiling_can_be_paused_resumed_and_cleared);
+fn profiling_can_be_paused_resumed_and_cleared(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(6)), input(device));
+    let model = fixture.load(3 * MATRIX);
+    let (runtime, expected) = (model.runtime(), fixture.plain.forward(&x));
+    let is_timed_after = |passes| {
+        (0..passes).for_each(|_| assert_same(&model.forward(&x), &expected));
+        runtime.report().timing.is_some()
+    };
+    runtime.pause_profiling();
+    assert!(!is_timed_after(3));
+    runtime.resume_profiling();
+    assert!(is_timed_after(3));
+    runtime.clear_profile();
+    assert!(!is_timed_after(0) && is_timed_after(2));
 }
 
-#[test]
-fn the_plan_follows_the_workload() {
-    on_each_device(|device| {
-        let (fixture, x) = (Fixture::new(device, Stack::of(12)), input(device));
-        let model = fixture.load(6 * MATRIX);
-        for order in [vec![0, 1, 2, 3], vec![11, 9, 7, 5]] {
-            let expected = fixture.plain.run(&x, order.clone());
-            let streamed_after = |passes| {
-                (0..passes).for_each(|_| assert_same(&model.run(&x, order.clone()), &expected));
-                model.runtime().report().counters.streamed_bytes
-            };
-            assert_eq!(streamed_after(300), streamed_after(10), "{}", model.runtime().report());
-        }
-    });
+on_each_device!(the_plan_follows_the_workload);
+fn the_plan_follows_the_workload(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(12)), input(device));
+    let model = fixture.load(6 * MATRIX);
+    for order in [vec![0, 1, 2, 3], vec![11, 9, 7, 5]] {
+        let expected = fixture.plain.run(&x, order.clone());
+        let streamed_after = |passes| {
+            (0..passes).for_each(|_| assert_same(&model.run(&x, order.clone()), &expected));
+            model.runtime().report().counters.streamed_bytes
+        };
+        assert_eq!(streamed_after(300), streamed_after(10), "{}", model.runtime().report());
+    }
 }

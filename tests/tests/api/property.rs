@@ -6,6 +6,7 @@ use flextensor_tests::*;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use tch::{Device, Kind, Tensor, nn};
 
@@ -22,6 +23,10 @@ enum Action {
     /// While the checkpoint seems to have changed.
     Unreadable(Vec<Index>),
     Write(Index),
+    /// Outside any operator.
+    Read(Index),
+    Grow(Index),
+    Replace(Index),
     Together(Index, Index),
     Budget(u64),
     Manage(i64),
@@ -51,6 +56,9 @@ fn action() -> impl Strategy<Value = Action> {
         1 => some().prop_map(Action::Panic),
         2 => some().prop_map(Action::Unreadable),
         3 => one().prop_map(Action::Write),
+        3 => one().prop_map(Action::Read),
+        1 => one().prop_map(Action::Grow),
+        1 => one().prop_map(Action::Replace),
         1 => (one(), one()).prop_map(|(a, b)| Action::Together(a, b)),
         1 => (1..120_000_u64).prop_map(Action::Budget),
         2 => (1..300_i64).prop_map(Action::Manage),
@@ -84,6 +92,8 @@ fn check(device: Device, shapes: &[(i64, Kind)], budget: u64, loads: bool, actio
         shapes.iter().enumerate().map(|(at, &shape)| vs.add(&at.to_string(), random(shape), false)).collect()
     };
     let mut fixture = Fixture::new(device, construct);
+    // While someone has the file open for writing, there is no lease on it.
+    let file = File::options().write(true).open(fixture.path()).unwrap();
     let open = |budget| {
         let (runtime, (twin, vars)) = (Runtime::new(config(device, budget).profiling_iters(2))?, fixture.twin());
         let model = if loads { runtime.load(fixture.path(), construct) } else { runtime.offload_with(twin, &vars) };
@@ -93,7 +103,7 @@ fn check(device: Device, shapes: &[(i64, Kind)], budget: u64, loads: bool, actio
         Err(Error::BudgetTooSmall { smallest, .. }) => open(smallest).unwrap(),
         opened => opened.unwrap(),
     };
-    let (file, x) = (File::options().write(true).open(fixture.path()).unwrap(), random((3, Kind::Float)));
+    let (x, path) = (random((3, Kind::Float)), fixture.path());
     let (plain, mut blocks, mut kept) = (&mut fixture.plain, Vec::new(), Vec::new());
     let pick = |weights: &[Tensor], order: &[Index]| {
         order.iter().map(|at| at.get(weights).shallow_clone()).collect::<Vec<_>>()
@@ -122,8 +132,18 @@ fn check(device: Device, shapes: &[(i64, Kind)], budget: u64, loads: bool, actio
                 let found = allowing(&["changed while in use"], run(&x, &weights, order));
                 found.iter().for_each(|found| assert_same(found, &run(&x, plain, order).unwrap()));
                 file.set_modified(modified).unwrap();
+                // A new link explains why the time of change is not what it was.
+                std::fs::hard_link(&path, path.with_extension(file.metadata().unwrap().nlink().to_string())).unwrap();
             }
             Action::Write(at) => [&weights, &*plain].iter().for_each(|all| drop(at.get(all).get(0).g_add_scalar_(0.5))),
+            Action::Read(at) => assert!(read_directly(at.get(&weights)) == read_directly(at.get(plain))),
+            Action::Grow(at) => [&weights, &*plain].iter().for_each(|all| {
+                let rows = at.get(all).size()[0];
+                drop(at.get(all).shallow_clone().resize_([rows + 1, COLUMNS]).get(rows).fill_(0.25));
+            }),
+            Action::Replace(at) => {
+                [&weights, &*plain].iter().for_each(|all| at.get(all).shallow_clone().set_data(&at.get(all).cos()))
+            }
             Action::Together(a, b) => {
                 let sum = |all: &[Tensor]| a.get(all).get(0).f_add(&b.get(all).get(-1));
                 allowing(&[FULL], sum(&weights)).iter().for_each(|found| assert_same(found, &sum(plain).unwrap()));
@@ -149,25 +169,20 @@ fn check(device: Device, shapes: &[(i64, Kind)], budget: u64, loads: bool, actio
     assert_eq!(runtime.report().memory.held_bytes, 0);
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: std::env::var("PROPTEST_CASES").map_or(150, |cases| cases.parse().unwrap()),
+on_each_device!(any_history_gives_the_same_bits_within_the_budget);
+fn any_history_gives_the_same_bits_within_the_budget(device: Device) {
+    let config = ProptestConfig {
+        cases: std::env::var("PROPTEST_CASES").map_or(200, |cases| cases.parse().unwrap()),
         rng_seed: prop::test_runner::RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn any_history_gives_the_same_bits_within_the_budget(
-        shapes in prop::collection::vec(
-            (prop_oneof![20 => 1..300_i64, 3 => 4000..7000_i64], prop::sample::select(&[Kind::Float, Kind::BFloat16, Kind::Double])),
-            1..9,
-        ),
-        budget in prop_oneof![3 => 1..120_000_u64, 1 => 400_000..1_200_000_u64],
-        loads: bool,
-        actions in prop::collection::vec(action(), 1..30),
-    ) {
-        flextensor::__private::poison_evicted_memory();
-        on_each_device(|device| check(device, &shapes, budget, loads, &actions));
-    }
+    };
+    let rows = prop_oneof![20 => 1..300_i64, 3 => 4000..7000_i64];
+    let shapes =
+        prop::collection::vec((rows, prop::sample::select(&[Kind::Float, Kind::BFloat16, Kind::Double])), 1..9);
+    let budget = prop_oneof![3 => 1..120_000_u64, 1 => 400_000..1_200_000_u64];
+    flextensor::__private::poison_evicted_memory();
+    proptest!(config, |(shapes in shapes, budget in budget, loads in any::<bool>(), actions in prop::collection::vec(action(), 1..30))| {
+        check(device, &shapes, budget, loads, &actions);
+    });
 }

@@ -18,30 +18,28 @@ fn after_passes(device: Device, check: impl Fn(&Offloaded<Vec<Stack>>)) {
     check(&model);
 }
 
-#[test]
-fn a_report_accounts_for_memory_and_for_each_block() {
-    on_each_device(|device| {
-        after_passes(device, |model| {
-            let report = model.runtime().report();
-            let (memory, timing) = (report.memory, report.timing.unwrap());
-            assert_eq!(memory.held_bytes, memory.resident_bytes + memory.ring_bytes + memory.scratch_bytes);
-            assert_eq!(
-                report.blocks.iter().map(|block| &block.name).collect::<Vec<_>>(),
-                ["0.layers: forward", &format!("1.layers: {HOSTILE}")]
-            );
-            assert!(
-                report.blocks.iter().all(|block| block.streamed_bytes >= 4 * MATRIX && block.compute_seconds > 0.0),
-                "{report}"
-            );
-            assert!(timing.pass_seconds >= timing.compute_seconds && report.counters.passes == 3);
+on_each_device!(a_report_accounts_for_memory_and_for_each_block);
+fn a_report_accounts_for_memory_and_for_each_block(device: Device) {
+    after_passes(device, |model| {
+        let report = model.runtime().report();
+        let (memory, timing) = (report.memory, report.timing.unwrap());
+        assert_eq!(memory.held_bytes, memory.resident_bytes + memory.ring_bytes + memory.scratch_bytes);
+        assert_eq!(
+            report.blocks.iter().map(|block| &block.name).collect::<Vec<_>>(),
+            ["0.layers: forward", &format!("1.layers: {HOSTILE}")]
+        );
+        assert!(
+            report.blocks.iter().all(|block| block.streamed_bytes >= 4 * MATRIX && block.compute_seconds > 0.0),
+            "{report}"
+        );
+        assert!(timing.pass_seconds >= timing.compute_seconds && report.counters.passes == 3);
 
-            let text = report.to_string();
-            assert!(
-                text.contains("*.layers: forward") && text.ends_with(&report.verdict) && !text.contains('\u{1b}'),
-                "{text}"
-            );
-            assert_eq!(serde_json::to_value(&report).unwrap()["memory"]["budget_bytes"], 3 * MATRIX);
-        });
+        let text = report.to_string();
+        assert!(
+            text.contains("*.layers: forward") && text.ends_with(&report.verdict) && !text.contains('\u{1b}'),
+            "{text}"
+        );
+        assert_eq!(serde_json::to_value(&report).unwrap()["memory"]["budget_bytes"], 3 * MATRIX);
     });
 }
 

@@ -22,44 +22,40 @@ pub fn segments(name: &str) -> Vec<std::path::PathBuf> {
     paths.filter(|path| path.to_string_lossy().contains(name)).collect()
 }
 
-#[test]
-fn replicas_share_pages_keep_their_writes_private_and_leave_nothing() {
-    on_each_device(|device| {
-        let (fixture, x, name) = (Fixture::new(device, Stack::of(8)), input(device), unique("replicas"));
-        let expected = fixture.plain.forward(&x);
-        let [first, second, smaller] =
-            [6, 6, 2].map(|slots| fixture.load_with(shared(device, slots * MATRIX, &name)).unwrap());
-        assert_eq!(fs::metadata(&segments(&name)[0]).unwrap().permissions().mode() & 0o777, 0o600);
-        for stack in [&*first, &fixture.plain] {
-            tch::no_grad(|| stack.layers.iter().for_each(|layer| drop(layer.ws.get(1).neg_())));
-        }
-        (0..3).for_each(|_| assert_same(&first.forward(&x), &fixture.plain.forward(&x)));
-        drop(first);
-        for replica in [second, smaller] {
-            assert_eq!(segments(&name).len(), 1);
-            (0..3).for_each(|_| assert_same(&replica.forward(&x), &expected));
-            let report = replica.runtime().report();
-            assert!(report.memory.shared_weight_bytes >= MATRIX, "{report}");
-            report.notes.iter().for_each(|note| drop(writeln!(std::io::stderr(), "{note}")));
-            assert_streamed(replica.runtime());
-        }
-        assert!(segments(&name).is_empty());
-    });
+on_each_device!(replicas_share_pages_keep_their_writes_private_and_leave_nothing);
+fn replicas_share_pages_keep_their_writes_private_and_leave_nothing(device: Device) {
+    let (fixture, x, name) = (Fixture::new(device, Stack::of(8)), input(device), unique("replicas"));
+    let expected = fixture.plain.forward(&x);
+    let [first, second, smaller] =
+        [6, 6, 2].map(|slots| fixture.load_with(shared(device, slots * MATRIX, &name)).unwrap());
+    assert_eq!(fs::metadata(&segments(&name)[0]).unwrap().permissions().mode() & 0o777, 0o600);
+    for stack in [&*first, &fixture.plain] {
+        tch::no_grad(|| stack.layers.iter().for_each(|layer| drop(layer.ws.get(1).neg_())));
+    }
+    (0..3).for_each(|_| assert_same(&first.forward(&x), &fixture.plain.forward(&x)));
+    drop(first);
+    for replica in [second, smaller] {
+        assert_eq!(segments(&name).len(), 1);
+        (0..3).for_each(|_| assert_same(&replica.forward(&x), &expected));
+        let report = replica.runtime().report();
+        assert!(report.memory.shared_weight_bytes >= MATRIX, "{report}");
+        report.notes.iter().for_each(|note| drop(writeln!(std::io::stderr(), "{note}")));
+        assert_streamed(replica.runtime());
+    }
+    assert!(segments(&name).is_empty());
 }
 
-#[test]
-fn a_follower_reads_nothing_and_takes_the_profile() {
-    on_each_device(|device| {
-        let (fixture, x) = (Fixture::new(device, Stack::of(4)), input(device));
-        let config = || config(device, 9 * MATRIX).shm_enabled(true).profiling_iters(1);
-        let first = fixture.load_with(config()).unwrap();
-        (0..4).for_each(|_| assert_same(&first.forward(&x), &fixture.plain.forward(&x)));
-        // Any read of a weight would take days.
-        let follower = fixture.load_with(config().max_read_rate(4000)).unwrap();
-        assert_same(&follower.forward(&x), &fixture.plain.forward(&x));
-        let report = follower.runtime().report();
-        assert_eq!((report.memory.shared_weight_bytes, report.counters.profiles_loaded), (fixture.weight_bytes(), 1));
-    });
+on_each_device!(a_follower_reads_nothing_and_takes_the_profile);
+fn a_follower_reads_nothing_and_takes_the_profile(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(4)), input(device));
+    let config = || config(device, 9 * MATRIX).shm_enabled(true).profiling_iters(1);
+    let first = fixture.load_with(config()).unwrap();
+    (0..4).for_each(|_| assert_same(&first.forward(&x), &fixture.plain.forward(&x)));
+    // Any read of a weight would take days.
+    let follower = fixture.load_with(config().max_read_rate(4000)).unwrap();
+    assert_same(&follower.forward(&x), &fixture.plain.forward(&x));
+    let report = follower.runtime().report();
+    assert_eq!((report.memory.shared_weight_bytes, report.counters.profiles_loaded), (fixture.weight_bytes(), 1));
 }
 
 #[test]
@@ -127,4 +123,18 @@ fn a_folder_that_is_too_small_is_an_error() {
     let loaded = runtime.load(file.path(), |vs: &nn::Path| vs.zeros_no_train("w", &[len as i64]));
     assert_fails(loaded, &["/dev/shm is too small", "--shm-size"]);
     assert!(segments(&name).is_empty());
+}
+
+#[test]
+fn other_weights_with_the_same_size_and_time_get_a_segment_of_their_own() {
+    let (fixture, x) = (Fixture::new(Device::Cpu, Stack::of(8)), input(Device::Cpu));
+    let load = || fixture.load_with(config(Device::Cpu, 5 * MATRIX).shm_enabled(true)).unwrap();
+    let (first, expected) = (load(), fixture.plain.forward(&x));
+    tch::no_grad(|| fixture.vars.variables().values_mut().for_each(|variable| drop(variable.neg_())));
+    keeping_the_time(&fixture.path(), || fixture.save());
+    let second = load();
+    assert_same(&second.forward(&x), &fixture.plain.forward(&x));
+    assert_same(&first.forward(&x), &expected);
+    assert!(second.runtime().report().memory.shared_weight_bytes > 0);
+    assert_streamed(second.runtime());
 }

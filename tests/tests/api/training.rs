@@ -38,19 +38,17 @@ fn accumulated_gradients_are_those_of_the_whole_batch() {
     assert_fails(Accumulation::within(13, &step, 99), &["one row needs 100 B"]);
 }
 
-#[test]
-fn autocast_takes_a_dtype_nests_and_ends_on_a_panic() {
-    on_each_device(|device| {
-        let x = input(device);
-        let kind = || x.matmul(&x.tr()).kind();
-        for outer in [Kind::Half, Kind::BFloat16] {
-            let kinds = autocast(device, outer, || (autocast(device, Kind::Float, kind).unwrap(), kind()));
-            assert_eq!(kinds.unwrap(), (Kind::Float, outer));
-        }
-        assert!(std::panic::catch_unwind(|| autocast(device, Kind::Half, || panic!("on purpose"))).is_err());
-        assert_eq!(kind(), Kind::Float);
-        assert_fails(autocast(device, Kind::Int, kind), &["not Int"]);
-    });
+on_each_device!(autocast_takes_a_dtype_nests_and_ends_on_a_panic);
+fn autocast_takes_a_dtype_nests_and_ends_on_a_panic(device: Device) {
+    let x = input(device);
+    let kind = || x.matmul(&x.tr()).kind();
+    for outer in [Kind::Half, Kind::BFloat16] {
+        let kinds = autocast(device, outer, || (autocast(device, Kind::Float, kind).unwrap(), kind()));
+        assert_eq!(kinds.unwrap(), (Kind::Float, outer));
+    }
+    assert!(std::panic::catch_unwind(|| autocast(device, Kind::Half, || panic!("on purpose"))).is_err());
+    assert_eq!(kind(), Kind::Float);
+    assert_fails(autocast(device, Kind::Int, kind), &["not Int"]);
 }
 
 #[test]
@@ -79,60 +77,67 @@ fn the_scaler_matches_pytorchs_step_for_step() {
     assert!(skipped > 5);
 }
 
-#[test]
-fn frozen_weights_stream_through_backward_and_autocast_keeps_no_copies() {
-    on_each_device(|device| {
-        let mut fixture = Fixture::new(device, Stack::of(24));
-        let (mut model, x) = (fixture.load(4 * MATRIX), input(device).set_requires_grad(true));
-        fixture.vars.freeze();
-        model.var_store_mut().freeze();
-        for kind in [Kind::Float, Kind::BFloat16, Kind::Half] {
-            let gradient = |model: &Stack| {
-                let loss = autocast(device, kind, || model.forward(&x).square().sum(None)).unwrap();
-                Tensor::run_backward(&[loss], &[&x], false, false).remove(0)
-            };
-            drop(gradient(&fixture.plain));
-            let (expected, plain_peak) = peak_bytes(device, || gradient(&fixture.plain));
-            let (found, peak) = peak_bytes(device, || gradient(&model));
-            assert_same(&found, &expected);
-            assert!(
-                peak < 2 * MATRIX && (kind == Kind::Float || plain_peak > 12 * MATRIX),
-                "{kind:?}: {peak}, {plain_peak}"
-            );
-        }
-        assert_streamed(model.runtime());
-    });
+on_each_device!(frozen_weights_stream_through_backward_and_autocast_keeps_no_copies);
+fn frozen_weights_stream_through_backward_and_autocast_keeps_no_copies(device: Device) {
+    let mut fixture = Fixture::new(device, Stack::of(24));
+    let (mut model, x) = (fixture.load(4 * MATRIX), input(device).set_requires_grad(true));
+    fixture.vars.freeze();
+    model.var_store_mut().freeze();
+    for kind in [Kind::Float, Kind::BFloat16, Kind::Half] {
+        let gradient = |model: &Stack| {
+            let loss = autocast(device, kind, || model.forward(&x).square().sum(None)).unwrap();
+            Tensor::run_backward(&[loss], &[&x], false, false).remove(0)
+        };
+        drop(gradient(&fixture.plain));
+        let (expected, plain_peak) = peak_bytes(device, || gradient(&fixture.plain));
+        let (found, peak) = peak_bytes(device, || gradient(&model));
+        assert_same(&found, &expected);
+        assert!(
+            peak < 2 * MATRIX && (kind == Kind::Float || plain_peak > 12 * MATRIX),
+            "{kind:?}: {peak}, {plain_peak}"
+        );
+    }
+    assert_streamed(model.runtime());
 }
 
-#[test]
-fn trained_weights_become_resident_and_learn_the_same_under_autocast() {
-    on_each_device(|device| {
-        let (fixture, x) = (Fixture::new(device, Stack::of(12)), input(device));
-        let model = fixture.load(5 * MATRIX);
-        for (stack, vars) in [(&fixture.plain, &fixture.vars), (&model, model.var_store())] {
-            let is_frozen = |name: &str| !name.starts_with("layers.5.");
-            vars.variables()
-                .iter()
-                .filter(|(name, _)| is_frozen(name))
-                .for_each(|(_, frozen)| drop(frozen.set_requires_grad(false)));
-            let mut optimizer = nn::Adam::default().build(vars, 1e-3).unwrap();
-            for _ in 0..8 {
-                optimizer.backward_step(
-                    &autocast(device, Kind::BFloat16, || stack.forward(&x).square().mean(None)).unwrap(),
-                );
-            }
+on_each_device!(trained_weights_become_resident_and_learn_the_same_under_autocast);
+fn trained_weights_become_resident_and_learn_the_same_under_autocast(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(12)), input(device));
+    let model = fixture.load(5 * MATRIX);
+    for (stack, vars) in [(&fixture.plain, &fixture.vars), (&model, model.var_store())] {
+        let is_frozen = |name: &str| !name.starts_with("layers.5.");
+        vars.variables()
+            .iter()
+            .filter(|(name, _)| is_frozen(name))
+            .for_each(|(_, frozen)| drop(frozen.set_requires_grad(false)));
+        let mut optimizer = nn::Adam::default().build(vars, 1e-3).unwrap();
+        for _ in 0..8 {
+            optimizer
+                .backward_step(&autocast(device, Kind::BFloat16, || stack.forward(&x).square().mean(None)).unwrap());
         }
-        assert_same(&model.layers[5].ws, &fixture.plain.layers[5].ws);
-        assert!(model.runtime().report().counters.spilled_bytes <= 2 * MATRIX, "{}", model.runtime().report());
-        assert_streamed(model.runtime());
-    });
+    }
+    assert_same(&model.layers[5].ws, &fixture.plain.layers[5].ws);
+    assert!(model.runtime().report().counters.spilled_bytes <= 2 * MATRIX, "{}", model.runtime().report());
+    assert_streamed(model.runtime());
 }
 
-#[test]
-fn a_weight_that_changes_before_its_cast_is_needed_again_is_an_error() {
-    let (fixture, x) = (Fixture::new(Device::Cpu, Stack::of(3)), input(Device::Cpu).set_requires_grad(true));
-    let model = fixture.load(2 * MATRIX);
-    let loss = autocast(Device::Cpu, Kind::BFloat16, || model.forward(&x).sum(None)).unwrap();
-    tch::no_grad(|| drop(model.layers[1].ws.shallow_clone().neg_()));
-    assert_fails(loss.f_backward(), &["changed in place"]);
+on_each_device!(a_backward_pass_uses_the_casts_of_its_own_forward_pass_whatever_has_happened_to_the_weights);
+fn a_backward_pass_uses_the_casts_of_its_own_forward_pass_whatever_has_happened_to_the_weights(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(6)), input(device));
+    let model = fixture.load(3 * MATRIX);
+    let gradients = [(&fixture.plain, &fixture.vars), (&model, model.var_store())].map(|(stack, vars)| {
+        let mut optimizer = nn::Sgd::default().build(vars, 0.1).unwrap();
+        let loss = || autocast(device, Kind::BFloat16, || stack.forward(&x).square().mean(None)).unwrap();
+        let [first, second] = [loss(), loss()];
+        optimizer.backward_step(&first);
+        optimizer.zero_grad();
+        second.backward();
+        let third = loss();
+        model.runtime().release(&stack.layers[4]).unwrap();
+        tch::no_grad(|| drop(stack.layers[4].ws.shallow_clone().neg_()));
+        third.backward();
+        stack.layers[0].ws.grad()
+    });
+    assert_same(&gradients[1], &gradients[0]);
+    assert_streamed(model.runtime());
 }

@@ -32,15 +32,14 @@ impl Block {
             let (mut ids, mut is_wanted) = (Vec::new(), true);
             visit(&mut Visitor::new(false, &mut |found, _| {
                 let Found::Tensor(tensor) = found else { return ControlFlow::Continue(()) };
-                let Some((engine, id)) = Engine::of(tensor) else { return ControlFlow::Continue(()) };
-                if keeper.is_none() && !engine.wants_hints() {
-                    is_wanted = false;
-                    return ControlFlow::Break(());
-                }
-                if std::ptr::eq(engine, &**keeper.get_or_insert_with(|| engine.share())) {
-                    ids.push(id);
-                }
-                ControlFlow::Continue(())
+                let note = |engine: &Engine, id| {
+                    is_wanted = keeper.is_some() || engine.wants_hints();
+                    if is_wanted && std::ptr::eq(engine, &**keeper.get_or_insert_with(|| engine.share())) {
+                        ids.push(id);
+                    }
+                };
+                Engine::with(tensor, note);
+                if is_wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             }));
             is_wanted.then_some(ids)
         };

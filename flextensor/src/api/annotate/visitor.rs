@@ -4,6 +4,7 @@ use crate::patterns::Name;
 use std::fmt::{Display, Write};
 use std::ops::ControlFlow;
 use tch::Tensor;
+use tch::nn::VarStore;
 
 /// A model, or a part of one, whose tensors can be found. Derive it with [`Offloadable`](macro@crate::Offloadable).
 ///
@@ -52,6 +53,8 @@ pub(crate) enum Found<'a> {
     Tensor(&'a Tensor),
     /// A part that hides its tensors.
     Opaque,
+    /// The variables of an offloaded model.
+    Variables(&'a VarStore),
 }
 
 /// Walks a model. [`Offloadable::visit`] tells it what is there.
@@ -130,7 +133,7 @@ impl<'a> Visitor<'a> {
         self.position.name = outer;
     }
 
-    pub(super) fn report(&mut self, found: Found) {
+    pub(crate) fn report(&mut self, found: Found) {
         self.is_done = self.is_done || (self.sink)(found, &self.position).is_break();
     }
 

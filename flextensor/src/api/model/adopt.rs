@@ -3,20 +3,17 @@
 use super::inventory::{Holding, Inventory};
 use crate::api::annotate::LAYER_TENSORS;
 use crate::api::config::{Config, Progress, WeightInfo, device_name};
-use crate::codec::Layout;
 use crate::engine::{Contents, Engine, Label};
 use crate::error::{Error, Result};
 use crate::planner::Placement;
 use crate::report::Unmanaged;
 use crate::sources::{Home, HostBytes, Span};
 use crate::sync::Mutex;
-use crate::torch::{Facts, Storage, Tag};
+use crate::torch::{Storage, Tag};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 
-/// Packing a smaller weight saves less than unpacking it costs.
-const SMALLEST_PACKED: usize = 128 << 10;
 /// One operator takes all the tensors of a recurrent layer.
 const RECURRENT_TENSORS: [&str; 5] = ["weight_ih_", "weight_hh_", "weight_hr_", "bias_ih_", "bias_hh_"];
 
@@ -39,6 +36,16 @@ struct HostTensor(Span, #[expect(dead_code, reason = "owns the memory")] Mutex<T
 impl HostBytes for HostTensor {
     fn span(&self) -> Span {
         self.0
+    }
+}
+
+/// Storages with the memory that has been taken from them. They get it back after an error or a panic.
+struct MovedOut(Vec<(Storage, Tensor)>);
+
+impl Drop for MovedOut {
+    fn drop(&mut self) {
+        // SAFETY: the memory came from that storage, and the engine has let go of it.
+        self.0.iter().for_each(|(storage, memory)| unsafe { storage.take(memory) });
     }
 }
 
@@ -79,7 +86,7 @@ impl Adopter<'_> {
         }
         let labels = holdings.iter().map(|holding| {
             let fixed = holding.places.iter().any(|(at, _)| at.resident).then_some(Placement::Resident);
-            Label { fixed, is_dormant: is_stashed, layout: None, ..label(holding, &mut FxHashMap::default()) }
+            Label { fixed, is_dormant: is_stashed, is_hidden: false, ..label(holding, &mut FxHashMap::default()) }
         });
         let labels = labels.collect();
         self.hand_over(holdings, labels, homes, |tensors| self.engine.admit(tensors))
@@ -93,30 +100,28 @@ impl Adopter<'_> {
         register: impl FnOnce(Vec<(Label, Contents)>) -> Result<Vec<usize>>,
     ) -> Result<()> {
         // A storage of ours stays in place, since views that we cannot see may share it. Its memory moves out.
-        let (mut weights, mut moved_out) = (Vec::with_capacity(labels.len()), Vec::new());
-        let gathered = holdings.iter().zip(labels).try_for_each(|(holding, label)| {
-            let contents = match homes.remove(&holding.storage) {
-                Some(home) => Contents::Stored(home),
-                None => self.contents(holding, &mut moved_out)?,
-            };
-            weights.push((label, contents));
-            Ok(())
-        });
-        let registered = gathered.and_then(|()| register(weights));
-        // SAFETY: the memory came from that storage, and the engine has let go of it.
-        let ids = registered
-            .inspect_err(|_| moved_out.iter().for_each(|(storage, memory)| unsafe { storage.take(memory) }))?;
+        let (mut weights, mut moved_out) = (Vec::with_capacity(labels.len()), MovedOut(Vec::new()));
+        for (holding, label) in holdings.iter().zip(labels) {
+            let home = homes.remove(&holding.storage).map(Contents::Stored);
+            weights.push((label, home.map_or_else(|| self.contents(holding, &mut moved_out), Ok)?));
+        }
+        let ids = register(weights)?;
+        moved_out.0.clear();
 
+        // All old memory is let go of first, since tagging a resident weight copies it.
         let mut outcome = Ok(());
-        for (holding, id) in holdings.into_iter().zip(ids) {
+        let mut rebind = |holding: &Holding, storage: &Storage| {
+            outcome = outcome.clone().and(holding.views.iter().try_for_each(|view| storage.rebind(view, None)));
+        };
+        let storages = holdings.iter().map(|holding| {
             let in_place = self.stays_in_place(holding).then(|| Storage::of(&holding.views[0])).flatten();
-            let is_new = in_place.is_none();
-            let storage = in_place.unwrap_or_else(|| Storage::placeholder(holding.bytes, self.device));
-            // SAFETY: it is a placeholder without a tag, and the model is ours alone for now.
-            unsafe { storage.tag(Tag { keeper: self.engine.clone(), id }) };
-            if is_new {
-                outcome = outcome.and(holding.views.iter().try_for_each(|view| storage.rebind(view, None)));
-            }
+            in_place.unwrap_or_else(|| Storage::placeholder(holding.bytes, self.device))
+        });
+        let storages: Vec<_> = storages.collect();
+        holdings.iter().zip(&storages).for_each(|(holding, storage)| rebind(holding, storage));
+        for ((holding, storage), id) in holdings.into_iter().zip(storages).zip(ids) {
+            storage.tag(Tag::new(self.engine.clone(), id));
+            rebind(holding, &storage);
         }
         outcome
     }
@@ -160,15 +165,13 @@ impl Adopter<'_> {
         Ok(chosen)
     }
 
-    fn contents(&self, holding: &Holding, moved_out: &mut Vec<(Storage, Tensor)>) -> Result<Contents> {
+    fn contents(&self, holding: &Holding, moved_out: &mut MovedOut) -> Result<Contents> {
         let storage = Storage::of(&holding.views[0]).expect("a holding's tensors have a storage");
         let mut bytes = storage.bytes();
         if self.stays_in_place(holding) {
-            let owner = Storage::placeholder(holding.bytes, self.device);
-            // SAFETY: the owner is new. The old storage is next tagged, or gets its memory back.
-            unsafe { owner.take(&bytes) };
-            bytes = owner.bytes();
-            moved_out.push((storage, bytes.shallow_clone()));
+            // SAFETY: the storage is next tagged, or gets its memory back.
+            bytes = unsafe { storage.move_out() };
+            moved_out.0.push((storage, bytes.shallow_clone()));
         }
         if bytes.device() == self.device {
             return Ok(Contents::OnDevice(Box::new(bytes)));
@@ -183,27 +186,19 @@ impl Adopter<'_> {
 }
 
 fn label<'h>(holding: &'h Holding, groups: &mut FxHashMap<&'h str, usize>) -> Label {
-    let (len, name) = (holding.bytes, holding.name());
-    let element_bytes = holding.views.iter().filter_map(Facts::of).map(|facts| facts.item_bytes).max().unwrap_or(1);
-    let layout = match holding.views[0].f_kind() {
-        Ok(Kind::BFloat16) => Some(Layout::Brain),
-        Ok(Kind::Half) => Some(Layout::Half),
-        Ok(Kind::Float) => Some(Layout::Single),
-        _ => None,
-    };
+    let (name, kind) = (holding.name(), holding.views[0].f_kind().ok());
+    let kind = kind.filter(|_| holding.views.iter().all(|view| view.f_kind().ok() == kind));
     let (module, leaf) = name.rsplit_once('.').unwrap_or(("", name));
     let is_in_layer = LAYER_TENSORS.contains(&leaf) || RECURRENT_TENSORS.iter().any(|start| leaf.starts_with(start));
     let next_group = groups.len();
     let mut fields = holding.places.iter().filter(|(at, _)| !at.is_variable).peekable();
-    Label {
+    let label = Label {
         name: name.to_owned(),
-        len,
-        element_bytes,
-        layout: layout.filter(|layout| len >= SMALLEST_PACKED && len.is_multiple_of(layout.element_bytes())),
-        fixed: None,
-        is_loose: false,
+        is_hidden: holding.is_unnamed || fields.peek().is_none(),
         is_dormant: fields.peek().is_some() && fields.all(|(at, _)| at.by_rows),
         on_demand: holding.places.iter().any(|(at, _)| at.on_demand),
         group: is_in_layer.then(|| *groups.entry(module).or_insert(next_group)),
-    }
+        ..Label::default()
+    };
+    label.with_elements(holding.bytes, kind)
 }

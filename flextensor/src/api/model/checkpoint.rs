@@ -1,7 +1,7 @@
 //! A checkpoint, and how its tensors map to a model's.
 
 use crate::error::{Error, Result};
-use crate::sources::{Catalog, DataFile};
+use crate::sources::{Catalog, Open};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use tch::Kind;
@@ -50,7 +50,7 @@ impl Checkpoint {
         self.rename(move |key| key.strip_prefix(&prefix).unwrap_or(key).to_owned())
     }
 
-    pub(super) fn open(&self, open: &dyn Fn(&Path) -> Result<DataFile>) -> Result<Catalog> {
+    pub(super) fn open(&self, open: Open) -> Result<Catalog> {
         let mut catalog = Catalog::open(&self.path, open)?;
         for rename in &self.renames {
             for (key, entry) in std::mem::take(&mut catalog.entries) {

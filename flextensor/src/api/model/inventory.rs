@@ -4,8 +4,8 @@ use crate::api::annotate::{Found, Offloadable, Position, Visitor};
 use crate::torch::{Facts, base_of};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::ControlFlow;
-use tch::Tensor;
 use tch::nn::VarStore;
+use tch::{Device, Tensor};
 
 /// One storage.
 pub struct Holding {
@@ -16,6 +16,8 @@ pub struct Holding {
     pub views: Vec<Tensor>,
     /// Each place where it was found, with the tensor there.
     pub places: Vec<(Position, Tensor)>,
+    /// Its only name is one that we made up.
+    pub is_unnamed: bool,
 }
 
 #[derive(Default)]
@@ -45,25 +47,47 @@ impl Holding {
 
 impl Inventory {
     pub fn of(model: &dyn Offloadable, vars: &VarStore) -> Self {
-        Self::gather(&[model, vars])
-    }
-
-    pub fn of_tensors(tensors: &dyn Offloadable) -> Self {
-        Self::gather(&[tensors])
-    }
-
-    fn gather(parts: &[&dyn Offloadable]) -> Self {
         let mut inventory = Self::default();
+        [model, vars].into_iter().for_each(|part| drop(inventory.gather(part)));
+        inventory
+    }
+
+    /// An offloaded model among the tensors brings its variables.
+    pub fn of_tensors(tensors: &dyn Offloadable) -> Self {
+        let mut inventory = Self::default();
+        inventory.gather(tensors).iter().for_each(|vars| drop(inventory.gather(vars)));
+        inventory
+    }
+
+    /// Returns the variables of the offloaded models that it meets.
+    fn gather(&mut self, part: &dyn Offloadable) -> Vec<VarStore> {
+        let mut stores = Vec::new();
         let mut sink = |found: Found, position: &Position| {
             match found {
-                Found::Tensor(tensor) => inventory.add(tensor, position),
-                Found::Opaque => inventory.opaque.push(position.name.path.clone()),
+                Found::Tensor(tensor) => self.add(tensor, position),
+                Found::Opaque => self.opaque.push(position.name.path.clone()),
+                Found::Variables(vars) => stores.push(share(vars, vars.device())),
             }
             ControlFlow::Continue(())
         };
-        let mut visitor = Visitor::new(true, &mut sink);
-        parts.iter().for_each(|part| visitor.flatten(*part));
-        inventory
+        Visitor::new(true, &mut sink).flatten(part);
+        stores
+    }
+
+    /// Adds a tensor that neither a field nor the `VarStore` has.
+    pub fn add_hidden(&mut self, view: &Tensor) {
+        if !self.add_view(view) {
+            let mut position = Position::default();
+            position.name.path = format!("constant {}", self.holdings.len());
+            self.add(view, &position);
+            self.holdings.last_mut().into_iter().for_each(|holding| holding.is_unnamed = true);
+        }
+    }
+
+    /// The first part that hides its tensors, unless there are variables to find them by.
+    pub fn unreachable_part(&self) -> Option<&str> {
+        let part = self.opaque.first().filter(|_| !self.has_variables())?;
+        Some(if part.is_empty() { "the model" } else { part })
     }
 
     fn add(&mut self, tensor: &Tensor, position: &Position) {
@@ -72,23 +96,22 @@ impl Inventory {
         };
         let at = *self.by_storage.entry(facts.storage).or_insert_with(|| {
             let (storage, bytes) = (facts.storage, facts.storage_bytes);
-            self.holdings.push(Holding { storage, bytes, views: Vec::new(), places: Vec::new() });
+            self.holdings.push(Holding { storage, bytes, views: Vec::new(), places: Vec::new(), is_unnamed: false });
             self.holdings.len() - 1
         });
         self.holdings[at].places.push((position.clone(), tensor.shallow_clone()));
-        self.add_view(tensor.shallow_clone());
+        self.add_view(tensor);
     }
 
     /// Notes a tensor if it lies on a known storage. Says whether it does.
-    pub fn add_view(&mut self, view: Tensor) -> bool {
-        let Some((facts, &at)) = Facts::of(&view).and_then(|facts| Some((facts, self.by_storage.get(&facts.storage)?)))
+    pub fn add_view(&mut self, view: &Tensor) -> bool {
+        let Some((facts, &at)) = Facts::of(view).and_then(|facts| Some((facts, self.by_storage.get(&facts.storage)?)))
         else {
             return false;
         };
         if self.known_views.insert(facts.identity) {
-            let base = base_of(&view);
-            self.holdings[at].views.push(view);
-            base.map(|base| self.add_view(base));
+            self.holdings[at].views.push(view.shallow_clone());
+            base_of(view).map(|base| self.add_view(&base));
         }
         true
     }
@@ -96,4 +119,11 @@ impl Inventory {
     pub fn has_variables(&self) -> bool {
         self.holdings.iter().any(|holding| holding.variables().next().is_some())
     }
+}
+
+/// Another handle to the same variables.
+pub fn share(vars: &VarStore, device: Device) -> VarStore {
+    let mut shared = VarStore::new(device);
+    shared.variables_ = vars.variables_.clone();
+    shared
 }

@@ -1,16 +1,17 @@
-//! Writes a model as a safetensors file, a few megabytes at a time.
+//! Writes a model to a file, a few megabytes at a time.
 
 use super::inventory::Inventory;
-use crate::atomic::partial_file;
+use crate::atomic::PartialFile;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::sources::{Memory, STRETCH, header_for};
-use crate::torch::Facts;
+use crate::torch::{Facts, Storage, Tag};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
+use tch::nn::VarStore;
 use tch::{Device, Tensor};
 
 /// Saves the variables by their names or, for a model without any, every tensor by its path.
@@ -19,7 +20,7 @@ pub fn save(inventory: &Inventory, path: &Path) -> Result<()> {
         return Err(Error::Model(format!("safetensors cannot hold `{name}`, which is sparse or quantised")));
     }
     let has_variables = inventory.has_variables();
-    if let Some(name) = inventory.opaque.first().filter(|_| !has_variables) {
+    if let Some(name) = inventory.unreachable_part() {
         return Err(Error::Model(format!(
             "`{name}` hides its tensors; offload the model with `offload_with` to save it"
         )));
@@ -37,22 +38,70 @@ pub fn save(inventory: &Inventory, path: &Path) -> Result<()> {
     }
     let header = header_for(tensors.iter().map(|((_, name), (tensor, kind))| (*name, *kind, tensor.size())))?;
 
-    let mut file = partial_file(path).map_err(Error::io("write", path))?;
-    let mut unflushed = 0;
-    let mut write = |bytes: &[u8]| {
-        unflushed += bytes.len();
-        if unflushed >= STRETCH {
-            unflushed = 0;
-            flush(file.as_file());
-        }
-        file.write_all(bytes).map_err(Error::io("write", path))
-    };
+    let mut writer = Writer::create(path, &|| {})?;
+    let mut write = |bytes: &[u8]| writer.write_all(bytes).map_err(Error::io("write", path));
     write(&header)?;
     let mut buffer = Memory::pages(STRETCH)?;
     tensors.into_values().try_for_each(|(tensor, _)| write_tensor(tensor, buffer.as_mut(), &mut write))?;
-    file.as_file().sync_all().map_err(Error::io("write", path))?;
-    flush(file.as_file());
-    file.persist(path).map(drop).map_err(Error::io("write", path))
+    writer.finish().map_err(Error::io("write", path))
+}
+
+/// Saves variables in libtorch's own format, whose writer reads each storage where it lies.
+pub fn save_archive(vars: &VarStore, engine: &Engine, path: &Path) -> Result<()> {
+    let has_no_address = |tensor: &Tensor| Storage::of(tensor).is_some_and(|storage| !storage.is_readable());
+    for tensor in
+        vars.variables().into_values().filter(|tensor| tensor.device() == Device::Cpu && has_no_address(tensor))
+    {
+        Tag::with(&tensor, |tag| tag.keeper.expose(tag.id)).transpose()?;
+    }
+    let trim = || engine.trim();
+    let mut writer = Writer::create(path, &trim)?;
+    let saved = vars.save_to_stream(&mut writer);
+    trim();
+    writer.failure.take().map_or(Ok(()), Err).map_err(Error::io("write", path))?;
+    saved?;
+    writer.finish().map_err(Error::io("write", path))
+}
+
+/// Writes a file that appears whole or not at all, without filling the page cache.
+struct Writer<'a> {
+    partial: PartialFile,
+    unflushed: usize,
+    /// Called after each few megabytes.
+    on_flush: &'a dyn Fn(),
+    /// libtorch does not pass on why a write failed.
+    failure: Option<io::Error>,
+}
+
+impl<'a> Writer<'a> {
+    fn create(path: &Path, on_flush: &'a dyn Fn()) -> Result<Self> {
+        let partial = PartialFile::create(path).map_err(Error::io("write", path))?;
+        Ok(Self { partial, unflushed: 0, on_flush, failure: None })
+    }
+
+    fn finish(self) -> io::Result<()> {
+        self.partial.file.sync_all()?;
+        flush(&self.partial.file);
+        self.partial.persist().map(drop)
+    }
+}
+
+impl Write for Writer<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.unflushed >= STRETCH {
+            self.unflushed = 0;
+            flush(&self.partial.file);
+            (self.on_flush)();
+        }
+        let written = self.partial.file.write_all(bytes);
+        written.inspect_err(|error| self.failure = Some(io::Error::new(error.kind(), error.to_string())))?;
+        self.unflushed += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Has the disk start on what was written, and drops from the page cache what it has finished.
@@ -63,7 +112,7 @@ fn flush(file: &File) {
 fn write_tensor(tensor: &Tensor, buffer: &mut [u8], write: &mut impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let Some(Facts { item_bytes, offset, .. }) = Facts::of(tensor) else { return Ok(()) };
     let is_plain = tensor.is_contiguous() && !tensor.f_is_conj()? && !tensor.f_is_neg()?;
-    let home = Engine::of(tensor).filter(|_| is_plain).and_then(|(engine, id)| engine.home(id));
+    let home = is_plain.then(|| Engine::with(tensor, Engine::home)).flatten().transpose()?.flatten();
     let flat = tensor.f_detach()?.f_reshape([-1])?;
     for first in (0..tensor.numel()).step_by(STRETCH / item_bytes) {
         let count = (STRETCH / item_bytes).min(tensor.numel() - first);

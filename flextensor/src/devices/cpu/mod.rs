@@ -3,24 +3,30 @@
 mod bundle;
 mod read;
 
-use super::{Begun, Buffer, Capacity, Device, Fetch, Traits, Transfer, host_memory};
+use super::{Address, Begun, Buffer, Capacity, Device, Fetch, Traits, Transfer, host_memory, rows};
 use crate::codec::{self, Isa, Shape};
 use crate::error::{Error, Result};
 use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{Cargo, Home, HostBytes, Job, Memory, PAGE, Pool, Span, Spill, TINY, Turn};
+use crate::sources::{
+    Arena, Block, Cargo, DataFile, Extent, Home, HostBytes, Memory, PAGE, Pool, Span, Spill, TINY, Turn, trim_heap,
+};
+use crate::sync::Mutex;
 use crate::torch::{self, Rows};
 use bundle::Bundler;
 use read::Read;
-use std::sync::Arc;
+use rustc_hash::FxHashMap;
+use std::any::Any;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 /// Enough to keep a disk's queue filled while some wait for a core.
 const READERS: usize = 4;
 /// From this size on, a slot has room for the whole pages around a weight, so that it can be read straight in.
 const SMALLEST_IN_PLACE: usize = 256 << 10;
-
-/// Rows nearer to each other than this are fetched by one read.
-const ROW_GAP: usize = 32 << 10;
+/// How long the pages of direct reads may stay, while passes run.
+const TRIM_INTERVAL: Duration = Duration::from_millis(200);
 
 static POISONS: AtomicBool = AtomicBool::new(false);
 
@@ -33,7 +39,16 @@ pub struct Cpu {
     traits: Traits,
     pool: Pool,
     bundler: Bundler,
-    spill: Spill,
+    spill: Arc<Spill>,
+    arena: Arena,
+    /// The files that direct reads may go to, by their address, and when their pages were last dropped.
+    viewed: Mutex<(FxHashMap<usize, Weak<DataFile>>, Option<Instant>)>,
+}
+
+impl Buffer for Block {
+    fn span(&self) -> Span {
+        self.span()
+    }
 }
 
 impl Buffer for Memory {
@@ -49,7 +64,7 @@ impl Buffer for Arc<dyn HostBytes> {
 }
 
 impl Cpu {
-    pub fn new(spill: Spill) -> Self {
+    pub fn new(spill: Arc<Spill>) -> Self {
         let traits = Traits {
             model: "cpu".into(),
             source: "disk",
@@ -57,8 +72,16 @@ impl Cpu {
             compute_rate: 20e9,
             unpacking: Unpacking { rate: 11e9 * f64::from(tch::get_num_threads().clamp(1, 6)), latency: 10e-6 },
             interference: 0.1,
+            is_host: true,
+            slabs: None,
         };
-        Self { traits, pool: Pool::of_readers("flextensor-read", READERS), bundler: Bundler::new(), spill }
+        let pool = Pool::of_readers("flextensor-read", READERS);
+        Self { traits, pool, bundler: Bundler::new(), spill, arena: Arena::default(), viewed: Mutex::default() }
+    }
+
+    fn view(&self, Extent { file, offset, .. }: &Extent, len: usize) -> Option<usize> {
+        self.viewed.lock().0.entry(Arc::as_ptr(file).addr()).or_insert_with(|| Arc::downgrade(file));
+        file.address(*offset, len)
     }
 }
 
@@ -79,6 +102,10 @@ impl Device for Cpu {
 
     fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>> {
         Ok(Box::new(Memory::new(len)?))
+    }
+
+    fn allocate_resident(&self, len: usize) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(self.arena.allocate(len)?))
     }
 
     fn shared_pages(&self, cargo: &Cargo) -> Option<Box<dyn Buffer>> {
@@ -105,26 +132,37 @@ impl Device for Cpu {
     }
 
     unsafe fn store(&self, from: Span) -> Result<Home> {
-        let extent = self.spill.write(from.len, |start, out| {
-            // SAFETY: by the contract.
-            out.copy_from_slice(unsafe { from.part(start, out.len()).as_ref() });
-            Ok(())
-        });
-        extent.map(Home::File)
+        // SAFETY: passed on to the caller.
+        unsafe { self.spill.write_from(from) }.map(Home::File)
     }
 
-    fn lend(&self, table: &Arc<Cargo>, rows: Rows) -> Result<Option<Box<dyn Buffer>>> {
-        let (memory, home, rows) = (Memory::sparse(table.len)?, table.raw_home(), rows()?);
-        let job = |near: &[std::ops::Range<usize>]| -> Job {
-            let (start, home) = (near[0].start, home.clone());
-            let part = memory.span().part(start, near[near.len() - 1].end - start);
-            // SAFETY: the parts are disjoint, and the memory outlives the wait below.
-            Box::new(move || home.read(start, unsafe { part.as_mut() }))
-        };
-        // Bytes between rows take memory too, so rows are read together only where that at most doubles it.
-        let jobs = rows.chunk_by(|a, b| b.start - a.end <= ROW_GAP.min(a.len().max(PAGE))).map(job).collect();
-        self.pool.run(jobs)?;
-        Ok(Some(Box::new(memory)))
+    unsafe fn update(&self, home: &Home, from: Span, bytes: Range<usize>) -> Result<bool> {
+        let Home::File(extent) = home else { return Ok(false) };
+        // SAFETY: passed on to the caller.
+        unsafe { self.spill.rewrite(extent, from, bytes) }
+    }
+
+    unsafe fn retire(&self, buffer: &dyn Buffer) -> Result<Option<Home>> {
+        let block = (buffer as &dyn Any).downcast_ref::<Block>();
+        // SAFETY: passed on to the caller.
+        block.map(|block| unsafe { block.retire(&self.spill) }.map(Home::File)).transpose()
+    }
+
+    fn address_of(&self, raw: &Arc<Cargo>, insists: bool) -> Result<Option<Address>> {
+        Ok(match raw.raw_home() {
+            Home::Memory(memory) => Some((HostBytes::span(&*memory).address, None)),
+            Home::File(extent) if extent.conversion.is_none() => self.view(&extent, raw.len).map(|at| (at, None)),
+            home if insists => {
+                let converted = self.spill.write(raw.len, &mut |start, out| home.read(start, out))?;
+                self.view(&converted, raw.len).map(|address| (address, Some(Box::new(converted) as _)))
+            }
+            _ => None,
+        })
+    }
+
+    unsafe fn gather(&self, table: Home, rows: Rows) -> Result<()> {
+        // SAFETY: passed on to the caller, and `run` waits for the jobs.
+        self.pool.run(unsafe { rows::jobs(table, rows, 4 * READERS) })
     }
 
     fn check_unpacking(&self) -> Result<()> {
@@ -151,5 +189,20 @@ impl Device for Cpu {
 
     fn take_link_time(&self) -> (u64, f64) {
         self.pool.take_meter()
+    }
+
+    fn trim(&self) {
+        self.arena.trim();
+        self.viewed.lock().1 = None;
+        self.trim_views();
+        trim_heap();
+    }
+
+    fn trim_views(&self) {
+        let (files, trimmed) = &mut *self.viewed.lock();
+        if trimmed.is_none_or(|trimmed| trimmed.elapsed() >= TRIM_INTERVAL) {
+            files.retain(|_, file| file.upgrade().inspect(|file| file.trim_views()).is_some());
+            *trimmed = Some(Instant::now());
+        }
     }
 }

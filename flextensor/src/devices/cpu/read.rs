@@ -28,7 +28,11 @@ impl Read {
     /// # Safety
     ///
     /// As for `Device::fetch`.
-    pub unsafe fn start(pool: &Pool, Fetch { cargo, into, turn, recurs, begun }: Fetch, metered: usize) -> Self {
+    pub unsafe fn start(
+        pool: &Pool,
+        Fetch { cargo, into, alignment, turn, recurs, begun }: Fetch,
+        metered: usize,
+    ) -> Self {
         let supply = cargo.supply();
         let Some(pages) = Pages::of(&supply, cargo.len, into).filter(|_| recurs) else {
             begun.iter().for_each(|begun| begun.transfer.abandon());
@@ -41,7 +45,7 @@ impl Read {
         let metered = metered.saturating_sub(done.map_or(0, |done| done.len));
         // SAFETY: passed on to the caller.
         let batch = pool.submit(unsafe { pages.jobs(pages.span, done) }, None, turn, metered);
-        let excess = pages.landed.address % cargo.alignment;
+        let excess = pages.landed.address % alignment;
         let misplaced = Mutex::new((excess > 0).then_some(pages.landed));
         Self { misplaced, ..Self::new(pages.landed.address - excess, batch, begun) }
     }

@@ -4,7 +4,7 @@ use crate::devices::Buffer;
 use crate::error::{Error, Result};
 use crate::sources::Span;
 use crate::torch::accelerator::{self, AllocatorBytes};
-use crate::torch::{allocations, deferred};
+use crate::torch::{self, allocations};
 use bytesize::ByteSize;
 use tch::{Device, Kind, Tensor};
 
@@ -33,7 +33,7 @@ impl Compute for Libtorch {
 
     fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>> {
         // A block may fetch weights while a constructor runs.
-        let _eager = deferred::suspend();
+        let _eager = torch::suspend();
         match allocations::unlogged(|| Tensor::f_empty([len as i64], (Kind::Uint8, Device::Cuda(self.0)))) {
             Ok(tensor) => Ok(Box::new(tensor)),
             Err(error) => {

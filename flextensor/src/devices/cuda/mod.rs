@@ -11,12 +11,11 @@ mod unpack;
 pub use compute::{Compute, Libtorch};
 pub use driver::{Context, Event};
 
-use super::{Buffer, Capacity, Device, Fence, Fetch, Stamp, Traits, Transfer};
+use super::{Address, Buffer, Capacity, Device, Fence, Fetch, Slabs, Stamp, Traits, Transfer};
 use crate::codec::{self, Isa, Layout, Shape};
 use crate::error::{Error, Result};
 use crate::planner::{Link, Size, Unpacking};
 use crate::sources::{Cargo, Home, HostBytes, Span, Spill};
-use crate::torch::Rows;
 use cudarc::driver::result;
 use driver::{CopyStream, failed};
 use feed::{Feed, Upload};
@@ -27,6 +26,14 @@ use unpack::Kernels;
 
 /// libtorch aligns to this, and alignment enters cuBLAS's choice of kernel, and so the bits.
 const ALIGNMENT: usize = 512;
+
+/// libtorch's caching allocator serves 1 to 10 MiB from segments of 20 MiB, and rounds larger requests up to 2 MiB.
+const ROUNDING: u64 = 2 << 20;
+const SLABS: Slabs = Slabs { below: 10 << 20, most: 128 << 20 };
+/// What the rounding of the ring, the scratch and the last slab may come to: most of a segment, and three times 2 MiB.
+const OVERHEAD: u64 = 25 << 20;
+/// The budget of a smaller model could not spare that.
+const LEAST_WITH_OVERHEAD: u64 = 256 << 20;
 
 /// An event on a compute stream.
 #[derive(Clone)]
@@ -40,7 +47,7 @@ pub struct Cuda {
     feed: Feed,
     compute: Arc<dyn Compute>,
     context: Arc<Context>,
-    spill: Spill,
+    spill: Arc<Spill>,
     kernels: OnceLock<Result<Kernels>>,
 }
 
@@ -77,7 +84,7 @@ impl Cuda {
         compute: Arc<dyn Compute>,
         host_budget: u64,
         may_lock: bool,
-        spill: Spill,
+        spill: Arc<Spill>,
     ) -> Result<Self> {
         let traits = Traits {
             model: context.name()?,
@@ -86,6 +93,8 @@ impl Cuda {
             compute_rate: 1.5e12,
             unpacking: Unpacking { rate: 1e12, latency: 5e-6 },
             interference: 0.0,
+            is_host: false,
+            slabs: Some(SLABS),
         };
         let feed = Feed::new(CopyStream::new(context.clone())?, host_budget, may_lock);
         Ok(Self { traits, feed, compute, context, spill, kernels: OnceLock::new() })
@@ -165,7 +174,7 @@ pub fn capacity(context: &Context, compute: &dyn Compute) -> Result<Capacity> {
 
 /// The seconds in which the first GPU unpacks these bytes, for benchmarks.
 pub fn time_gpu_unpacking(layout: Layout, raw: &[u8]) -> Result<f64> {
-    let cuda = Cuda::new(open(0)?, Arc::new(Libtorch(0)), 0, false, Spill::new(None, None))?;
+    let cuda = Cuda::new(open(0)?, Arc::new(Libtorch(0)), 0, false, Arc::new(Spill::new(None, None)))?;
     cuda.time_unpacking(layout, raw, 50)
 }
 
@@ -180,7 +189,14 @@ impl Device for Cuda {
 
     fn size(&self, len: usize) -> Size {
         let aligned = len.next_multiple_of(ALIGNMENT) as u64;
-        Size { moved: len as u64, kept: aligned, slot: aligned }
+        // A weight in a slab bears its share of the slab's rounding.
+        let share = aligned * ROUNDING / (SLABS.most - SLABS.below) as u64;
+        let kept = if len < SLABS.below { aligned + (share >> 14 << 14) } else { aligned.next_multiple_of(ROUNDING) };
+        Size { moved: len as u64, kept, slot: aligned }
+    }
+
+    fn overhead(&self, weight_bytes: u64) -> u64 {
+        if weight_bytes >= LEAST_WITH_OVERHEAD { OVERHEAD } else { 0 }
     }
 
     fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>> {
@@ -216,11 +232,16 @@ impl Device for Cuda {
             |start: usize, out: &mut [u8]| unsafe { self.download(from.part(start, out.len()).address, out) };
         match self.feed.home(from.len, |out| download(0, out))? {
             Some(home) => Ok(home),
-            None => self.spill.write(from.len, download).map(Home::File),
+            None => self.spill.write(from.len, &mut { download }).map(Home::File),
         }
     }
 
-    fn lend(&self, table: &Arc<Cargo>, _: Rows) -> Result<Option<Box<dyn Buffer>>> {
+    fn address_of(&self, raw: &Arc<Cargo>, insists: bool) -> Result<Option<Address>> {
+        let address = if insists { self.feed.mapped(raw)? } else { None };
+        Ok(address.map(|address| (address, Some(Box::new(raw.mirror.lock().clone()) as _))))
+    }
+
+    fn lend(&self, table: &Arc<Cargo>) -> Result<Option<Box<dyn Buffer>>> {
         Ok(self.feed.mapped(table)?.map(|address| Box::new(Mapped(Span { address, len: table.len })) as _))
     }
 

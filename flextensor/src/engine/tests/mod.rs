@@ -2,4 +2,5 @@
 
 mod ordering;
 mod rig;
+mod segments;
 mod threads;

@@ -93,6 +93,22 @@ fn weights_leave_with_copies_under_way() {
     rig.finish();
 }
 
+#[test]
+fn the_budget_holds_in_the_bytes_that_a_caching_allocator_reserves() {
+    // One by one, three weights of 7 MiB would take 40, and one of 10.1 would take 12.
+    let sizes = [7 * LARGE, 7 * LARGE, 10 * LARGE + 100_000, 7 * LARGE, 3 * LARGE / 2, BLOCK].repeat(8);
+    let rig = Rig::new(&sizes, 220 * LARGE, AMPLE, false);
+    for budget in [220, 90, 150].map(|mebibytes| (mebibytes * LARGE) as u64) {
+        rig.engine.set_budget(Limit::Bytes(budget)).unwrap();
+        assert!(rig.reserved_bytes() <= budget);
+        rig.passes(1);
+        rig.assert_right();
+        let reserved = rig.reserved_bytes();
+        assert!(reserved <= budget && reserved > budget - 40 * LARGE as u64, "{reserved} of {budget}");
+    }
+    rig.finish();
+}
+
 /// Each weight is read on one stream, then on the other, and then on both at once.
 fn on_two_streams(rig: &Rig, count: usize) {
     for step in 0..3 * count {

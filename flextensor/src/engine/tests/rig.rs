@@ -1,14 +1,15 @@
 //! An engine on a stand-in GPU, with pretend operators.
 
+use super::segments::{BlockId, Segments};
 use crate::codec::Layout;
 use crate::devices::cuda::{Compute, Context};
 use crate::devices::{Buffer, Cuda};
-use crate::engine::hold::Operand;
 use crate::engine::{Contents, Engine, Label, Limit, Settings};
 use crate::error::Result;
 use crate::sources::{Caching, DataFile, Extent, Home, Memory, Span, Spill};
 use crate::sync::Mutex;
 use crate::torch::accelerator::AllocatorBytes;
+use crate::torch::{Access, Lease};
 use cudarc::driver::{result, sys};
 use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -46,6 +47,7 @@ struct Shared {
     handles: [usize; 2],
     current: AtomicUsize,
     freed: Mutex<Vec<Memory>>,
+    segments: Mutex<Segments>,
 }
 
 impl Drop for Shared {
@@ -61,7 +63,7 @@ fn take_fault(stream: usize) -> String {
     String::from_utf8_lossy(&text[..len as usize]).into_owned()
 }
 
-struct Allocation(Option<Memory>, Streams);
+struct Allocation(Option<Memory>, Streams, BlockId);
 
 impl Buffer for Allocation {
     fn span(&self) -> Span {
@@ -71,6 +73,7 @@ impl Buffer for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        self.1.0.segments.lock().free(self.2);
         self.1.scribble(self.span());
         self.1.0.freed.lock().extend(self.0.take());
     }
@@ -100,14 +103,16 @@ impl Compute for Streams {
     fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>> {
         let memory = Memory::pages(len)?;
         self.scribble(memory.span());
-        Ok(Box::new(Allocation(Some(memory), self.clone())))
+        Ok(Box::new(Allocation(Some(memory), self.clone(), self.0.segments.lock().allocate(len))))
     }
 
     fn allocator_bytes(&self) -> Result<AllocatorBytes> {
-        Ok(AllocatorBytes { allocated: 0, reserved: 0, peak: 0 })
+        Ok(AllocatorBytes { allocated: 0, reserved: self.0.segments.lock().reserved(), peak: 0 })
     }
 
-    fn empty_cache(&self) {}
+    fn empty_cache(&self) {
+        self.0.segments.lock().empty_cache();
+    }
 }
 
 /// A GPU that no other test has.
@@ -117,38 +122,29 @@ pub fn new_gpu(host_budget: u64) -> (Cuda, Streams) {
     let context = Context::new(NEXT.fetch_add(1, Relaxed) % 1024).unwrap();
     let _entered = context.enter().unwrap();
     let handles = [(); 2].map(|()| result::stream::create(result::stream::StreamKind::NonBlocking).unwrap() as usize);
-    let streams = Streams(Arc::new(Shared { handles, current: AtomicUsize::new(0), freed: Mutex::default() }));
+    let streams = Streams(Arc::new(Shared {
+        handles,
+        current: AtomicUsize::new(0),
+        freed: Mutex::default(),
+        segments: Mutex::default(),
+    }));
     // SAFETY: the driver is loaded.
     assert!(unsafe { sys::culib().get::<extern "C" fn()>(b"stand_in_kernel") }.is_ok(), "this is a real driver");
     stand_in!(stand_in_limit_locks(handles[0] => usize, usize::MAX => usize));
-    let cuda = Cuda::new(context.clone(), Arc::new(streams.clone()), host_budget, true, Spill::new(None, None));
+    let cuda =
+        Cuda::new(context.clone(), Arc::new(streams.clone()), host_budget, true, Arc::new(Spill::new(None, None)));
     (cuda.unwrap(), streams)
 }
 
-pub struct Pretend<'a> {
-    pub id: usize,
-    pub writes: bool,
-    pub address: &'a AtomicUsize,
-}
-
-impl Operand for Pretend<'_> {
-    fn id(&self) -> usize {
-        self.id
-    }
-
-    fn writes(&self) -> bool {
-        self.writes
-    }
-
-    unsafe fn point_at(&self, address: Option<usize>) {
-        self.address.store(address.unwrap_or(0), Relaxed);
-    }
+/// An operator's use of all of a weight.
+pub fn access(id: usize, len: usize, writes: bool) -> Access {
+    Access { id, needed: 0..len, written: writes.then_some(0..len), ..Access::default() }
 }
 
 pub struct Rig {
     pub engine: Arc<Engine>,
     streams: Streams,
-    /// What each weight should hold, and where its storage points.
+    /// What each weight should hold, and where its latest operator found it.
     weights: Vec<(Mutex<Vec<u8>>, AtomicUsize)>,
 }
 
@@ -175,7 +171,7 @@ impl Rig {
         let (data, mut end) = (Arc::new(DataFile::open(file.path(), Caching::Keep, None).unwrap()), 0);
         let weights = sizes.iter().map(|&len| {
             end += len;
-            let label = Label { len, element_bytes: 2, layout: Some(Layout::Brain), ..Label::default() };
+            let label = Label { len, layout: Some(Layout::Brain), ..Label::default() };
             (label, Contents::Stored(Home::File(Extent::new(data.clone(), (end - len) as u64))))
         });
         engine.register(weights.collect(), None).unwrap();
@@ -188,11 +184,12 @@ impl Rig {
 
     /// Runs an operator on these weights. `meanwhile` runs while it holds them.
     pub fn operator(&self, ids: &[usize], writes: bool, meanwhile: impl FnOnce()) {
-        let operands: Vec<_> = ids.iter().map(|&id| Pretend { id, writes, address: &self.weights[id].1 }).collect();
+        let mut accesses: Vec<_> = ids.iter().map(|&id| access(id, self.weights[id].0.lock().len(), writes)).collect();
         let stream = self.streams.0.current.load(Relaxed);
-        self.engine.acquire(&operands, None).unwrap();
-        for (values, address) in ids.iter().map(|&id| &self.weights[id]) {
-            let (mut values, address) = (values.lock(), address.load(Relaxed));
+        let lease = Lease::new(&*self.engine, &mut accesses).unwrap();
+        for &Access { id, address, .. } in lease.accesses() {
+            let mut values = self.weights[id].0.lock();
+            self.weights[id].1.store(address, Relaxed);
             assert!(address != 0 && address % 512 == 0);
             self.streams.kernel(address, &values, false);
             if writes {
@@ -202,7 +199,7 @@ impl Rig {
         }
         meanwhile();
         self.use_stream(stream);
-        self.engine.release(&operands);
+        drop(lease);
     }
 
     pub fn read(&self, id: usize) {
@@ -232,6 +229,10 @@ impl Rig {
 
     pub fn limit_locks(&self, count: usize) {
         stand_in!(stand_in_limit_locks(self.streams.current() => usize, count => usize));
+    }
+
+    pub fn reserved_bytes(&self) -> u64 {
+        self.engine.device().capacity().unwrap().reserved
     }
 
     pub fn host_waits(&self) -> i32 {

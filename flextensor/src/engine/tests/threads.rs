@@ -1,13 +1,13 @@
 //! Operators, readers and changes of budget on several threads, under schedules that shuttle chooses.
 
-use super::rig::{Pretend, trained};
+use super::rig::{access, trained};
 use crate::devices::{Cpu, poison_evicted_memory};
 use crate::engine::{Contents, Engine, Label, Limit, Settings};
 use crate::sources::{Home, Memory, Span, Spill};
 use crate::sync::explore;
+use crate::torch::Lease;
 use shuttle::rand::{Rng, thread_rng};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 const LEN: usize = 256;
 const THREADS: usize = 3;
@@ -17,10 +17,10 @@ const WEIGHTS: usize = THREADS + 4;
 fn weight(id: usize) -> (Label, Contents) {
     let mut memory = Memory::new(LEN).unwrap();
     memory.as_mut().copy_from_slice(&trained(id, LEN));
-    (Label { len: LEN, element_bytes: 2, ..Label::default() }, Contents::Stored(Home::Memory(Arc::new(memory))))
+    (Label { len: LEN, ..Label::default() }, Contents::Stored(Home::Memory(Arc::new(memory))))
 }
 
-fn work(engine: &Engine, addresses: &[AtomicUsize], own: usize) {
+fn work(engine: &Engine, own: usize) {
     let (mut mine, pick) = (trained(own, LEN), |range| thread_rng().gen_range(range));
     for _ in 0..6 {
         let shared = pick(THREADS..WEIGHTS);
@@ -31,15 +31,10 @@ fn work(engine: &Engine, addresses: &[AtomicUsize], own: usize) {
             }
             2 => engine.forget(engine.admit(vec![weight(0)]).unwrap()[0]),
             action => {
-                let operands = [(shared, false), (own, action == 3)].map(|(id, writes)| Pretend {
-                    id,
-                    writes,
-                    address: &addresses[id],
-                });
-                let operands = &operands[..if action < 6 { 2 } else { 1 }];
-                engine.acquire(operands, None).unwrap();
+                let mut accesses = [access(shared, LEN, false), access(own, LEN, action == 3)];
+                let lease = Lease::new(engine, &mut accesses[..if action < 6 { 2 } else { 1 }]).unwrap();
                 shuttle::thread::yield_now();
-                let span = |id: usize| Span { address: addresses[id].load(SeqCst), len: LEN };
+                let span = |id: usize| Span { address: lease.accesses()[usize::from(id == own)].address, len: LEN };
                 // SAFETY: both are held, and only this thread uses its own.
                 unsafe {
                     assert!(
@@ -50,7 +45,6 @@ fn work(engine: &Engine, addresses: &[AtomicUsize], own: usize) {
                         span(own).as_mut().copy_from_slice(&mine);
                     }
                 }
-                engine.release(operands);
             }
         }
     }
@@ -61,12 +55,11 @@ fn no_schedule_gives_wrong_bytes_a_breach_of_the_budget_or_a_deadlock() {
     poison_evicted_memory();
     explore(150, || {
         let settings = Settings { budget: Limit::Bytes(3 * LEN as u64), profiling_iters: 2, ..Settings::default() };
-        let engine = Engine::new(Arc::new(Cpu::new(Spill::new(None, None))), settings).unwrap();
+        let engine = Engine::new(Arc::new(Cpu::new(Arc::new(Spill::new(None, None)))), settings).unwrap();
         engine.register((0..WEIGHTS).map(weight).collect(), None).unwrap();
-        let addresses = Arc::new([const { AtomicUsize::new(0) }; WEIGHTS]);
         let spawn = |own| {
-            let (engine, addresses) = (engine.clone(), addresses.clone());
-            shuttle::thread::spawn(move || work(&engine, &*addresses, own))
+            let engine = engine.clone();
+            shuttle::thread::spawn(move || work(&engine, own))
         };
         (0..THREADS).map(spawn).collect::<Vec<_>>().into_iter().for_each(|thread| thread.join().unwrap());
         let memory = engine.report(String::new()).memory;

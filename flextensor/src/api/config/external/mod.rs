@@ -1,16 +1,19 @@
 //! Options from `FT_*` variables and from a file.
 
 use super::{Budget, Options, parse_device};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, shorten};
 use crate::patterns::{did_you_mean, is_slip_for};
+use crate::text::read_text;
 use bytesize::ByteSize;
-use config::{FileFormat, Format, Value, ValueKind};
+use config::{FileFormat, Format, Map, Value, ValueKind};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use tch::Device;
 
 const LONGEST_FILE: u64 = 4 << 20;
+/// Counted with every alias expanded.
+const MOST_YAML_NODES: usize = 200_000;
 /// The slowdown that stands for FlexTensor's latency mode.
 const LATENCY_MODE: f64 = 0.01;
 
@@ -123,17 +126,14 @@ pub fn options(variables: impl Iterator<Item = (String, OsString)>, mut file: Op
 
 fn from_file(path: &Path) -> Result<Options> {
     let format = match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
-        "toml" => FileFormat::Toml,
-        "json" => FileFormat::Json,
-        "yaml" | "yml" => FileFormat::Yaml,
-        "ini" | "cfg" | "conf" => FileFormat::Ini,
+        "toml" => Some(FileFormat::Toml),
+        "json" => Some(FileFormat::Json),
+        "ini" | "cfg" | "conf" => Some(FileFormat::Ini),
+        "yaml" | "yml" => None,
         _ => return Err(Error::file(path, "must end in .toml, .json, .yaml or .ini")),
     };
-    if std::fs::metadata(path).map_err(Error::io("open", path))?.len() > LONGEST_FILE {
-        return Err(Error::file(path, "is longer than the limit of 4 MiB for a configuration"));
-    }
-    let text = std::fs::read_to_string(path).map_err(Error::io("read", path))?;
-    let table = format.parse(None, text.trim_start_matches('\u{feff}'));
+    let text = read_text(path, LONGEST_FILE, "a configuration")?;
+    let table = format.map_or_else(|| parse_yaml(&text), |format| format.parse(None, &text));
     let mut table = table.map_err(|error| Error::file(path, format!("is not valid: {error}")))?;
     if let Some(section) = table.remove("flextensor") {
         table.extend(section.into_table().map_err(|error| Error::file(path, format!("is not valid: {error}")))?);
@@ -141,16 +141,27 @@ fn from_file(path: &Path) -> Result<Options> {
     let mut options = Options::default();
     for (key, mut value) in table.into_iter().collect::<BTreeMap<_, _>>() {
         // The INI parser leaves a comment that follows a value in it.
-        if let (FileFormat::Ini, ValueKind::String(text)) = (format, &mut value.kind)
+        if let (Some(FileFormat::Ini), ValueKind::String(text)) = (format, &mut value.kind)
             && let Some((comment, _)) =
                 text.match_indices([';', '#']).find(|(at, _)| text[..*at].ends_with(char::is_whitespace))
         {
             text.truncate(text[..comment].trim_end().len());
         }
-        let invalid = |problem| Error::Config(format!("`{key}` in {}: {problem}", path.display()));
+        let invalid = |problem| Error::Config(shorten(format!("`{key}` in {}: {problem}", path.display())));
         set(&mut options, &key.to_lowercase(), value).map_err(invalid)?;
     }
     Ok(options)
+}
+
+fn parse_yaml(text: &str) -> Result<Map<String, Value>, Box<dyn std::error::Error + Send + Sync>> {
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! { max_nodes: MOST_YAML_NODES, max_depth: 16, max_total_scalar_bytes: 2 * LONGEST_FILE as usize },
+        strict_booleans: true,
+        with_snippet: false,
+    };
+    Ok(serde_saphyr::from_str_with_options::<Option<_>>(text, options)
+        .map_err(|error| error.to_string())?
+        .unwrap_or_default())
 }
 
 fn set(options: &mut Options, key: &str, value: Value) -> Result<(), String> {
