@@ -68,7 +68,7 @@ def disk_read_rate(file: Path) -> float:
 
 
 def run(case: Case, args: argparse.Namespace, cache: str) -> Figures | None:
-    """One process of one system. A peer that fails gives None; a failure of ours ends the comparison."""
+    """One process of one system. None if a peer fails or time is up; a failure of ours ends the comparison."""
     common = ["--device", args.device, "--prompt-tokens", str(args.prompt_tokens)]
     is_ours = case.system in OURS or case.system == "none"
     if is_ours:
@@ -88,12 +88,19 @@ def run(case: Case, args: argparse.Namespace, cache: str) -> Figures | None:
     libraries = f"{Path(torch.__file__).parent}/lib:{os.getenv('LD_LIBRARY_PATH', '')}"
     # `llama` turns cuDNN's attention off, which is slow at decoding, so the peers do too.
     environment = {**os.environ, "LD_LIBRARY_PATH": libraries, "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1"}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    print(f"{case} at {case.share or 1:.0%}: {time.perf_counter() - began:.0f} s", file=sys.stderr, flush=True)
+    try:
+        left = min(args.deadline - time.monotonic(), 86_400)
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False, timeout=left)
+    except subprocess.TimeoutExpired:
+        print(f"{case} at {case.share or 1:.0%}: out of time", file=sys.stderr, flush=True)
+        return None
     if done.returncode != 0:
         print(done.stderr[-1500:], file=sys.stderr)
         return sys.exit(f"failed: {' '.join(command)}") if is_ours else None
     figures: Figures = json.loads(done.stdout.splitlines()[-1])
+    brief = {key: figures.get(key) for key in ("token_ms", "prefill_s", "first_token_s", "peak_gpu_bytes", "logits_hash")}
+    seconds = time.perf_counter() - began
+    print(f"{case} at {case.share or 1:.0%}, in {seconds:.0f} s: {brief}", file=sys.stderr, flush=True)
     if args.log:
         with args.log.open("a") as log:
             print(json.dumps({"case": str(case), "share": case.share, **figures}), file=log)
@@ -127,7 +134,7 @@ def print_table(results: dict[Case, list[Figures]], weights: int, rates: list[fl
         time_ms, is_ours = step_ms(case), case.system in OURS
         floor = max(step_ms(Case("none")) or 0, 1e3 * weights * (1 - (case.share or 1)) / rate)
         peers = [ms for peer in PEERS if (ms := step_ms(Case(peer, case.share)))]
-        if is_ours:
+        if is_ours and runs:
             is_same = all(run["logits_hash"] == reference["logits_hash"] for run in runs)
             all_same &= is_same
             result = "same bits" if is_same else "DIFFERENT BITS"
@@ -136,12 +143,8 @@ def print_table(results: dict[Case, list[Figures]], weights: int, rates: list[fl
                 "same tokens" if runs[0]["tokens"] == reference["tokens"][: len(runs[0]["tokens"])] else "other tokens"
             )
         else:
-            result = "failed"
-        peak = (
-            median(case, "peak_rss_bytes")
-            if args.device == "cpu"
-            else median(case, "peak_held_bytes" if is_ours else "peak_gpu_bytes")
-        )
+            result, all_same = "failed", all_same and not is_ours
+        peak = median(case, "peak_rss_bytes" if args.device == "cpu" else "peak_gpu_bytes")
         cells = [
             cell(case.share, "{:.0%}"),
             str(case),
@@ -179,7 +182,9 @@ def main() -> None:
     parser.add_argument("--prefills", type=int, default=1)
     parser.add_argument("--read-rate", type=float, help="simulate a disk of this many bytes a second for our runs")
     parser.add_argument("--log", type=Path, help="append every run's figures to this file")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="give up on the runs that take longer in all")
     args = parser.parse_args()
+    args.deadline = time.monotonic() + args.seconds
     if not Path(args.model).exists():
         from huggingface_hub import snapshot_download
 
@@ -204,8 +209,10 @@ def main() -> None:
             )
             for case in cases:
                 results[case] += filter(None, [run(case, args, cache)])
+    if not results[Case("none")]:
+        sys.exit("plain tch did not finish in time")
     if not print_table(results, sum(file.stat().st_size for file in files), rates, args):
-        sys.exit("the logits differ from those of plain tch")
+        sys.exit("our logits are missing, or differ from those of plain tch")
 
 
 if __name__ == "__main__":

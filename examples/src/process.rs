@@ -1,17 +1,25 @@
 //! Facts about this process.
 
-use anyhow::{Context, Result};
 use std::fs::read_to_string;
+use std::sync::OnceLock;
+use std::time::Instant;
 
-/// Seconds since the process was started, which includes loading libtorch.
-pub fn age() -> Result<f64> {
-    let status = read_to_string("/proc/self/stat")?;
-    // The 22nd field. The second is the program's name, which may hold spaces.
-    let started =
-        status.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19)).context("no start time")?;
-    let uptime = read_to_string("/proc/uptime")?;
-    let now: f64 = uptime.split_whitespace().next().context("no uptime")?.parse()?;
-    Ok(now - started.parse::<f64>()? / rustix::param::clock_ticks_per_second() as f64)
+static STARTED: OnceLock<Instant> = OnceLock::new();
+
+/// The loader calls this before it sets up any library.
+#[used]
+#[unsafe(link_section = ".preinit_array")]
+static NOTE_START: extern "C" fn() = {
+    extern "C" fn note_start() {
+        STARTED.get_or_init(Instant::now);
+    }
+    note_start
+};
+
+/// Seconds since this program was started, which includes setting up libtorch. The process may be much older: `cargo run`
+/// builds the program, and then becomes it.
+pub fn age() -> Option<f64> {
+    STARTED.get().map(|started| started.elapsed().as_secs_f64())
 }
 
 /// The most RAM that it has had, if the system says.

@@ -3,12 +3,22 @@
 use flextensor::memory::{Estimate, peak_bytes};
 use flextensor_examples::llama::{Llama, Shape};
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::process::Command;
+use std::time::Instant;
 use tch::{Device, Kind, Tensor, nn};
 use tempfile::TempDir;
 
 fn run(program: &str, model: &TempDir, flags: &[&str]) -> Result<Value, String> {
-    let output = Command::new(program).args(["--json", "--model"]).arg(model.path()).args(flags).output().unwrap();
+    let mut command = Command::new(program);
+    // The programs find libtorch by themselves.
+    let output = command
+        .env_remove("LD_LIBRARY_PATH")
+        .args(["--json", "--model"])
+        .arg(model.path())
+        .args(flags)
+        .output()
+        .unwrap();
     serde_json::from_slice(&output.stdout).map_err(|_| String::from_utf8_lossy(&output.stderr).into_owned())
 }
 
@@ -54,6 +64,34 @@ fn llama_gives_the_same_logits_in_each_dtype_and_layout() {
         let model = random_llama(keys, kind);
         assert_same_and_streamed(&llama(&model, "25%").unwrap(), &llama(&model, "none").unwrap(), "logits_hash");
     }
+}
+
+#[test]
+fn llama_gives_the_logits_of_transformers_however_many_tokens_come_onto_its_cache() {
+    let recorded: Value = serde_json::from_str(include_str!("llama-logits.json")).unwrap();
+    let (folder, vars) = (configured(recorded["config"].clone()), nn::VarStore::new(Device::Cpu));
+    let (model, _no_grad) = (Llama::new(&vars.root(), &Shape::read(folder.path()).unwrap()), tch::no_grad_guard());
+    for (rank, (_, mut weight)) in BTreeMap::from_iter(vars.variables()).into_iter().enumerate() {
+        let angles = Tensor::arange(weight.numel() as i64, tch::kind::DOUBLE_CPU).square() * 0.37 + rank as f64;
+        weight.copy_(&(angles.sin().view_as(&weight) * 0.4));
+    }
+    let steps: Vec<Vec<i64>> = serde_json::from_value(recorded["steps"].clone()).unwrap();
+    let logits: Vec<Vec<f32>> = serde_json::from_value(recorded["logits"].clone()).unwrap();
+    let mut cache = Vec::new();
+    for (tokens, expected) in steps.iter().zip(logits) {
+        let found = model.forward(&Tensor::from_slice(tokens).unsqueeze(0), &mut cache);
+        assert!(found.allclose(&Tensor::from_slice(&expected), 0.0, 1e-4, false), "{tokens:?}: {found}");
+    }
+}
+
+#[test]
+fn llama_does_not_count_what_its_process_did_before_it() {
+    let (model, began) = (random_llama(json!({}), Kind::Float), Instant::now());
+    let mut shell = Command::new("sh");
+    shell.args(["-c", r#"sleep 1; exec "$0" --json --prompt-tokens 2 --new-tokens 1 --model "$1""#]);
+    let output = shell.arg(env!("CARGO_BIN_EXE_llama")).arg(model.path()).output().unwrap();
+    let first_token_s = serde_json::from_slice::<Value>(&output.stdout).unwrap()["first_token_s"].as_f64().unwrap();
+    assert!(first_token_s > 0.0 && first_token_s + 1.0 <= began.elapsed().as_secs_f64());
 }
 
 #[test]

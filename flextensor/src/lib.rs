@@ -212,7 +212,7 @@ pub mod __private {
         pub use crate::codec::{Isa, Layout, PIECE, Survey, decode, encode_piece, encode_whole};
     }
     pub use crate::devices::cuda::time_gpu_unpacking;
-    pub use crate::devices::poison_evicted_memory;
+    pub use crate::devices::{hide_addresses, poison_evicted_memory};
     pub use crate::patterns::{Described, Schema, SchemaOf, Undescribed, check};
     pub use flextensor_derive::checked_patterns;
 }

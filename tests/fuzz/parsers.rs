@@ -12,6 +12,8 @@ mod label;
 mod patterns;
 #[path = "../../flextensor/src/profile/stored.rs"]
 mod stored;
+#[path = "../../flextensor/src/text.rs"]
+mod text;
 
 /// Takes the place of the library's, which needs tch.
 mod error {

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
+use flextensor::memory::Usage;
 use flextensor_examples::fingerprint::Fingerprint;
 use flextensor_examples::llama::{Cache, Llama, Shape};
 use flextensor_examples::options::{BudgetFlag, Offloading};
@@ -101,17 +102,20 @@ fn main() -> Result<()> {
     let (load_s, _no_grad) = (began.elapsed().as_secs_f64(), tch::no_grad_guard());
     let (mut tokens, mut hash, mut cache) = (Vec::new(), Fingerprint::default(), Cache::new());
     let (mut prefills, mut steps, mut first_token_s) = (Vec::new(), Vec::new(), None);
+    let mut peak_gpu_bytes = None;
     while tokens.len() < arguments.new_tokens as usize {
         let began = Instant::now();
         let input = Tensor::from_slice(tokens.last_chunk::<1>().map_or(&prompt[..], |last| last)).unsqueeze(0);
         let logits = model.forward(&input.to_device(model.device()), &mut cache);
         let token = logits.argmax(-1, false).int64_value(&[0]);
         if tokens.is_empty() { &mut prefills } else { &mut steps }.push(began.elapsed().as_secs_f64());
-        first_token_s = first_token_s.or_else(|| process::age().ok());
+        first_token_s = first_token_s.or_else(process::age);
         if prefills.len() < arguments.prefills as usize {
             cache.clear();
             continue;
         }
+        let usage = model.device().is_cuda().then(|| Usage::of(model.device())).transpose()?;
+        peak_gpu_bytes = peak_gpu_bytes.max(usage.map(|usage| usage.reserved_bytes));
         hash.add(&logits)?;
         tokens.push(token);
         match &mut text {
@@ -138,6 +142,7 @@ fn main() -> Result<()> {
             "peak_held_bytes": report.as_ref().map(|report| report.memory.peak_held_bytes),
             "streamed_bytes": report.as_ref().map_or(0, |report| report.counters.streamed_bytes),
             "peak_rss_bytes": process::peak_rss_bytes(),
+            "peak_gpu_bytes": peak_gpu_bytes,
             "report": report,
         });
         writeln!(out, "{figures}")?;

@@ -100,7 +100,6 @@ impl Attention {
         }
     }
 
-    /// Takes a whole prompt first, and one token at a time after that.
     #[offload_block]
     fn forward(&self, x: &Tensor, rotation: &Rotation, cache: &mut Option<(Tensor, Tensor)>) -> Tensor {
         let (batch, tokens) = (x.size()[0], x.size()[1]);
@@ -112,16 +111,12 @@ impl Attention {
             (key, value) = (Tensor::cat(&[keys, key], 2), Tensor::cat(&[values, value], 2));
         }
         let is_grouped = query.size()[1] != key.size()[1];
-        let mixed = Tensor::scaled_dot_product_attention(
-            &query,
-            &key,
-            &value,
-            None::<Tensor>,
-            0.0,
-            tokens > 1,
-            None,
-            is_grouped,
-        );
+        // libtorch's causal mask starts at the first key, so it is right only while the cache is empty.
+        let seen = key.size()[2] - tokens;
+        let mask = (tokens > 1 && seen > 0)
+            .then(|| Tensor::ones([tokens, seen + tokens], (Kind::Bool, x.device())).tril(seen));
+        let is_causal = tokens > 1 && seen == 0;
+        let mixed = Tensor::scaled_dot_product_attention(&query, &key, &value, mask, 0.0, is_causal, None, is_grouped);
         *cache = Some((key, value));
         mixed.transpose(1, 2).reshape([batch, tokens, -1]).apply(&self.o_proj)
     }

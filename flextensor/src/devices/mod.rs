@@ -5,7 +5,7 @@ pub mod cuda;
 mod host;
 mod rows;
 
-pub use cpu::{Cpu, poison_evicted_memory};
+pub use cpu::{Cpu, hide_addresses, poison_evicted_memory};
 pub use cuda::Cuda;
 pub use host::{host_allocations_can_fail, host_memory};
 

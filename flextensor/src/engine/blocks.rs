@@ -27,12 +27,12 @@ impl Engine {
         // Only the block of a chosen module has nothing but such weights. Any other has yet to choose.
         let is_chosen = ids.iter().all(|&id| state.store.weights[id].label.on_demand);
         if is_chosen {
-            ids.iter().for_each(|&id| state.store.weights[id].chosen_with = Some(ids[0]));
+            ids.iter().for_each(|&id| state.store.weights[id].chosen_with = Some(ids[0] as u32));
             state.window.note_choice(&state.store, ids);
         }
         state.block_entries += 1;
         let (entry, is_sure) = (state.block_entries, state.order.history.is_sure());
-        if ids.iter().any(|&id| state.store.weights[id].block.as_ref().is_none_or(|(_, size)| *size > ids.len())) {
+        if ids.iter().any(|&id| state.store.weights[id].block.as_ref().is_none_or(|block| block.1 > ids.len())) {
             state.name_block(name, ids);
         }
         let mut seen = rustc_hash::FxHashSet::default();
@@ -70,10 +70,10 @@ impl State {
             shared.truncate(path.zip(&shared).take_while(|(segment, shared)| segment == *shared).count());
         }
         let path = shared.join(".");
-        let block: Arc<str> = if path.is_empty() { name.into() } else { format!("{path}: {name}").into() };
+        let block = Arc::new((if path.is_empty() { name.into() } else { format!("{path}: {name}") }, ids.len()));
         for &id in ids {
             let known = &mut self.store.weights[id].block;
-            *known = known.take().filter(|(_, size)| *size <= ids.len()).or_else(|| Some((block.clone(), ids.len())));
+            *known = known.take().filter(|known| known.1 <= ids.len()).or_else(|| Some(block.clone()));
         }
     }
 }

@@ -22,13 +22,13 @@ struct Record {
 
 #[derive(Default)]
 pub struct History {
-    uses: VecDeque<usize>,
+    uses: VecDeque<u32>,
     /// Uses that have left the front.
     forgotten: usize,
     lag: usize,
     records: Vec<Record>,
     /// The position of the last use of one weight right after another.
-    pairs: FxHashMap<(usize, usize), usize>,
+    pairs: FxHashMap<(u32, u32), usize>,
     /// The position of the use that has just been retraced.
     retraced: Option<usize>,
     /// Right predictions in a row, and whether a wrong one came before them.
@@ -41,7 +41,7 @@ impl History {
     pub fn declare(&mut self, ids: impl Iterator<Item = usize>) {
         let before = self.uses.len();
         for id in ids {
-            self.uses.push_back(id);
+            self.uses.push_back(id as u32);
             *self.record(id) = Record { last: Some(self.position()), ..Record::default() };
         }
         (self.lag, self.streak, self.retraced, self.has_erred) = (self.uses.len() - before, 0, None, false);
@@ -64,9 +64,9 @@ impl History {
     /// The weight that will come after `ahead` others.
     pub fn upcoming(&self, ahead: usize) -> Option<usize> {
         if let Some(retraced) = self.retraced {
-            return retraced.checked_sub(self.forgotten + ahead + 2).map(|at| self.uses[at]);
+            return retraced.checked_sub(self.forgotten + ahead + 2).map(|at| self.uses[at] as usize);
         }
-        (self.lag > 0).then(|| self.uses[self.uses.len() - self.lag + ahead % self.lag])
+        (self.lag > 0).then(|| self.uses[self.uses.len() - self.lag + ahead % self.lag] as usize)
     }
 
     /// Notes a use of one of so many weights. Says whether the prediction only moved on by one.
@@ -74,14 +74,14 @@ impl History {
         let (expected, previous, record) = (self.upcoming(0), self.uses.back().copied(), *self.record(id));
         let (is_expected, lag, retraced) = (expected == Some(id), self.lag, self.retraced);
         // Once the order is sure, the pairs that are known serve as well as newer ones.
-        let pair = previous.filter(|_| !(self.is_sure() && is_expected)).map(|previous| (previous, id));
+        let pair = previous.filter(|_| !(self.is_sure() && is_expected)).map(|previous| (previous, id as u32));
 
-        self.uses.push_back(id);
+        self.uses.push_back(id as u32);
         let (position, before) = (self.position(), record.last.filter(|_| record.is_seen));
         self.records[id] = Record { last: Some(position), before, is_seen: true, ..record };
         let same_pair = pair.and_then(|pair| self.pairs.insert(pair, position));
         // A retracing goes on, or begins with a surprise, if this weight's last use came just before the previous one's.
-        let from = retraced.or_else(|| self.records[previous.filter(|_| !is_expected)?].before);
+        let from = retraced.or_else(|| self.records[previous.filter(|_| !is_expected)? as usize].before);
         let is_just_before =
             |last: &usize| from.is_some_and(|from| (1..=MOST_SKIPPED).contains(&from.wrapping_sub(*last)));
         self.retraced = record.last.filter(is_just_before).filter(|_| same_pair.is_none());

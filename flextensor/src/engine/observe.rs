@@ -37,6 +37,9 @@ impl Engine {
                 let was_timing = state.recorder.is_timing;
                 state.steering.end_pass(ended, &mut state.recorder, &mut state.store);
                 state.recorder.is_timing = state.steering.schedule.wants_timing();
+                if was_timing {
+                    state.free_scraps();
+                }
                 if was_timing && !state.recorder.is_timing {
                     self.save_profiles(state, None);
                 }
@@ -86,7 +89,7 @@ impl State {
             previous.and_then(|id| self.store.weights.get(id)).is_some_and(|weight| weight.label.on_demand);
         let weight = &mut self.store.weights[id];
         if weight.label.on_demand {
-            weight.chosen_with.get_or_insert(id);
+            weight.chosen_with.get_or_insert(id as u32);
             self.window.note_choice(&self.store, &[id]);
         } else {
             weight.follows_choice |= was_chosen;

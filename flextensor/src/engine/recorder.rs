@@ -142,14 +142,14 @@ impl Recorder {
 }
 
 fn resolve(start: f64, order: u64, visits: &[Visit]) -> Option<Pass> {
-    let mut pass = Pass { start, order, uses: Vec::with_capacity(visits.len()) };
+    let mut pass = Pass { start, order, uses: Vec::with_capacity(visits.len()), unpacked_bytes: 0 };
     let Some(origin) = visits.iter().find_map(|visit| Some(&visit.times.as_ref()?.asked)) else { return Some(pass) };
     // Backwards, since compute lasts until the next operator asks. What follows the last one may be idle time.
     let mut next_asked = None;
     for visit in visits.iter().rev() {
         let mut used = Use { id: visit.id, fetched_bytes: visit.fetched_bytes, ..Use::default() };
         if let Some([began, ended]) = &visit.transfer {
-            used.transfer = Some([began.seconds_since(origin)?, ended.seconds_since(origin)?]);
+            used.transfer = Some([began.seconds_since(origin)?, ended.seconds_since(origin)?].map(|at| at as f32));
         }
         if let Some(times) = &visit.times {
             let (asked, began) = (times.asked.seconds_since(origin)?, times.began.seconds_since(origin)?);
@@ -158,7 +158,8 @@ fn resolve(start: f64, order: u64, visits: &[Visit]) -> Option<Pass> {
                 Some(next) => next,
                 None => times.ended.as_ref().unwrap_or(&times.began).seconds_since(origin)?,
             };
-            (used.asked, used.unpacked_bytes) = (asked, times.unpacked_bytes);
+            used.asked = asked;
+            pass.unpacked_bytes += times.unpacked_bytes;
             [used.wait, used.unpack, used.compute] =
                 [arrived - asked, began - arrived, ended - began].map(|span| span.max(0.0));
         }

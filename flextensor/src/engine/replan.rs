@@ -2,7 +2,11 @@
 
 use super::State;
 use crate::error::Result;
+use crate::sources::trim_heap;
 use crate::torch::Access;
+
+/// From here on, what is freed comes to some megabytes.
+const MANY_WEIGHTS: usize = 20_000;
 
 impl State {
     /// Changes the plan if that is due and nothing is held.
@@ -11,12 +15,23 @@ impl State {
             return Ok(());
         }
         let has_shrunk = self.steering.allowance.is_due() && self.steering.poll_memory(&mut self.store)?;
-        if has_shrunk || (self.steering.schedule.review_is_due && self.steering.review(&mut self.store, None)?) {
+        let is_reviewing = !has_shrunk && self.steering.schedule.review_is_due;
+        if has_shrunk || (is_reviewing && self.steering.review(&mut self.store, None)?) {
             self.reset_window();
             self.recorder.stop_timing();
             self.steering.schedule.is_settling = true;
         }
+        if is_reviewing {
+            self.free_scraps();
+        }
         Ok(())
+    }
+
+    /// Measuring and planning take memory for each weight, which `malloc` keeps once it is freed.
+    pub(super) fn free_scraps(&self) {
+        if self.store.weights.count() >= MANY_WEIGHTS {
+            trim_heap();
+        }
     }
 
     /// Shrinks an automatic budget for an allocation that has failed. `false` if it cannot shrink any more; the working

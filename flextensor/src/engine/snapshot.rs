@@ -62,7 +62,7 @@ impl State {
     fn block_of(&self, id: usize) -> Option<&str> {
         let Weight { block, label, .. } = self.store.weights.get(id)?;
         let module = || label.name.rsplit_once('.').map_or(&*label.name, |(module, _)| module);
-        Some(block.as_ref().map_or_else(module, |(name, _)| name))
+        Some(block.as_ref().map_or_else(module, |block| &block.0))
     }
 
     fn blocks(&self, passes: &[&Pass], link_rate: f64) -> Vec<BlockTimes> {
@@ -157,7 +157,7 @@ impl Engine {
                     continue;
                 };
                 let (arrived, began) = (used.asked + used.wait, used.asked + used.wait + used.unpack);
-                let transfer = used.transfer.unwrap_or_default();
+                let transfer = used.transfer.unwrap_or_default().map(f64::from);
                 let spans = [
                     (Track::Wait, used.asked, used.wait),
                     (Track::Unpack, arrived, used.unpack),

@@ -39,7 +39,7 @@ pub struct Label {
     /// No field of its model shows it.
     pub is_hidden: bool,
     /// Weights of one model with the same number are used by one operator.
-    pub group: Option<usize>,
+    pub group: Option<u32>,
 }
 
 impl Label {
@@ -85,9 +85,9 @@ pub struct Weight {
     /// Its model's number, or one of its own if it is loose.
     pub model: usize,
     /// The smallest block that has announced it, and how many weights that has.
-    pub block: Option<(Arc<str>, usize)>,
+    pub block: Option<Arc<(String, usize)>>,
     /// If it is on demand and has been chosen: the first weight that was announced with it.
-    pub chosen_with: Option<usize>,
+    pub chosen_with: Option<u32>,
     /// It is not on demand itself, but has come right after one that is.
     pub follows_choice: bool,
     /// `None` while the device has the only copy.

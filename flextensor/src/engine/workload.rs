@@ -47,7 +47,7 @@ impl Knowledge {
             size: device.size(weight.label.len),
             packed: packed(weight),
             fixed: weight.placement(),
-            chosen_with: weight.chosen_with,
+            chosen_with: weight.chosen_with.map(|id| id as usize),
             is_written: weight.is_written,
             is_dormant: weight.label.is_dormant,
             current: Some(weight.choice),

@@ -23,9 +23,9 @@ pub struct Use {
     pub unpack: f64,
     /// Until the next use of any weight.
     pub compute: f64,
-    pub unpacked_bytes: u64,
     pub fetched_bytes: u64,
-    pub transfer: Option<[f64; 2]>,
+    /// Only timelines show it, so it need not be exact.
+    pub transfer: Option<[f32; 2]>,
 }
 
 /// A timed pass.
@@ -36,6 +36,7 @@ pub struct Pass {
     /// Equal for passes with the same order.
     pub order: u64,
     pub uses: Vec<Use>,
+    pub unpacked_bytes: u64,
 }
 
 impl Pass {
@@ -92,7 +93,7 @@ pub struct Profile {
 impl Profile {
     /// Adds a pass, and says whether it begins another workload.
     pub fn add(&mut self, pass: Pass) -> bool {
-        self.unpacking.add(pass.uses.iter().map(|used| used.unpacked_bytes).sum(), pass.total(|used| used.unpack));
+        self.unpacking.add(pass.unpacked_bytes, pass.total(|used| used.unpack));
         let mut earlier = self.passes.iter().rev();
         let is_new = match (earlier.next(), earlier.next()) {
             // One pass in another order may be one of many irregular ones. Two alike are a new order.

@@ -21,12 +21,14 @@ pub struct Cargo {
 
 enum Origin {
     Raw(Mutex<Home>),
-    /// Without a cache, or once the cache is gone, the raw form is encoded on the way.
-    Packed {
-        raw: Arc<Cargo>,
-        shape: Shape,
-        cached: Option<Cached>,
-    },
+    Packed(Box<Packed>),
+}
+
+/// Without a cache, or once the cache is gone, the raw form is encoded on the way.
+struct Packed {
+    raw: Arc<Cargo>,
+    shape: Shape,
+    cached: Option<Cached>,
 }
 
 /// Where one fetch gets its bytes.
@@ -44,13 +46,17 @@ impl Cargo {
 
     pub fn packed(raw: Arc<Self>, shape: Shape, cached: Option<Cached>) -> Arc<Self> {
         let len = shape.packed_bytes();
-        Arc::new(Self { len, origin: Origin::Packed { raw, shape, cached }, mirror: Mutex::default() })
+        Arc::new(Self {
+            len,
+            origin: Origin::Packed(Box::new(Packed { raw, shape, cached })),
+            mirror: Mutex::default(),
+        })
     }
 
     pub fn shape(&self) -> Option<&Shape> {
         match &self.origin {
             Origin::Raw(_) => None,
-            Origin::Packed { shape, .. } => Some(shape),
+            Origin::Packed(packed) => Some(&packed.shape),
         }
     }
 
@@ -60,14 +66,14 @@ impl Cargo {
     }
 
     pub fn is_cached(&self) -> bool {
-        matches!(&self.origin, Origin::Packed { cached: Some(_), .. })
+        matches!(&self.origin, Origin::Packed(packed) if packed.cached.is_some())
     }
 
     /// The raw bytes, from the nearest place that has them.
     pub fn raw_home(&self) -> Home {
         match &self.origin {
             Origin::Raw(home) => self.mirror.lock().clone().map_or_else(|| home.lock().clone(), Home::Memory),
-            Origin::Packed { raw, .. } => raw.raw_home(),
+            Origin::Packed(packed) => packed.raw.raw_home(),
         }
     }
 
@@ -83,9 +89,9 @@ impl Cargo {
     pub fn supply(&self) -> Supply {
         match &self.origin {
             Origin::Raw(_) => Supply::Stored(self.raw_home()),
-            Origin::Packed { raw, shape, cached } => match cached.as_ref().and_then(Cached::open) {
+            Origin::Packed(packed) => match packed.cached.as_ref().and_then(Cached::open) {
                 Some(extent) => Supply::Stored(Home::File(extent)),
-                None => Supply::Encoded(raw.raw_home(), Arc::new(shape.clone())),
+                None => Supply::Encoded(packed.raw.raw_home(), Arc::new(packed.shape.clone())),
             },
         }
     }

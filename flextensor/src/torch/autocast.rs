@@ -115,9 +115,7 @@ impl Keeper for Recast {
         state.memory.take_if(|_| state.leases == 0 && state.weight.is_some());
     }
 
-    fn attach(&self, _: usize, mut pointer: Option<Pointer>) {
-        // SAFETY: no address is always safe.
-        pointer.iter_mut().for_each(|pointer| unsafe { pointer.set(None) });
+    fn attach(&self, _: usize, pointer: Option<Pointer>) {
         self.0.lock().pointer = pointer;
     }
 

@@ -146,7 +146,7 @@ unsafe extern "C" {
     pub fn ft_storage_header(storage: *mut StorageImpl) -> *const c_void;
     /// Sets where direct reads go. Null makes them fail with a message.
     pub fn ft_storage_point_at(storage: *mut StorageImpl, address: *mut c_void);
-    /// Frees the storage's memory. A managed one must be pointed somewhere next, and calls `flextensor_grow` to grow.
+    /// Frees the storage's memory. A managed one calls `flextensor_grow` to grow.
     pub fn ft_storage_vacate(storage: *mut StorageImpl, is_managed: bool);
     /// Moves the donor's memory into the storage, which takes its size too.
     pub fn ft_storage_take(storage: *mut StorageImpl, donor: *const C_tensor);

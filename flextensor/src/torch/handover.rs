@@ -97,7 +97,8 @@ fn succeed(old: &Tag, storage: &Storage, locked: &mut Exclusive, like: &Tensor) 
 pub(super) fn replace(old: &Tensor, new: &Tensor, handles: usize) {
     let Some(facts) = Facts::of(new).filter(|facts| !facts.is_managed && facts.storage_bytes > 0) else { return };
     let base = base_of(new);
-    let has_passed_entry_hook = mode::get() != Default::default() || Storage::of(old).is_some_and(|it| !it.is_readable());
+    let has_passed_entry_hook =
+        mode::get() != Default::default() || Storage::of(old).is_some_and(|it| !it.is_readable());
     // That hook has a handle too. A base is owned by its view, and by our handle.
     let is_private = facts.owners <= handles + usize::from(has_passed_entry_hook)
         && base.iter().filter_map(Facts::of).all(|base| base.owners <= 2)

@@ -11,6 +11,8 @@ use tempfile::NamedTempFile;
 const CPU: Device = Device::Cpu;
 /// The buffers of readers and of the spill file, a huge page, and what `malloc` keeps of activations.
 const BUFFERS: u64 = 20 * MIB;
+/// What tch and the runtime keep for each tensor.
+const BOOKKEEPING: u64 = 2000;
 
 /// A checkpoint of f32 tensors named by their index, each filled with it. It is written without a model in memory.
 fn checkpoint(count: usize, shape: &[i64]) -> NamedTempFile {
@@ -97,9 +99,9 @@ fn a_smaller_budget_gives_the_memory_of_small_weights_back(device: Device) {
             assert!(reserved_bytes(device) - before >= 490 * MIB);
             let working = model.runtime().report().memory.working_bytes;
             model.runtime().set_budget(Budget::Bytes(40 * MIB)).unwrap();
-            assert_within(reserved_bytes(device) - before, 40 * MIB + BUFFERS);
+            assert_within(reserved_bytes(device) - before, 40 * MIB + BUFFERS + 4000 * BOOKKEEPING);
             pass(&model);
-            assert_within(reserved_bytes(device) - before, 40 * MIB + BUFFERS);
+            assert_within(reserved_bytes(device) - before, 40 * MIB + BUFFERS + 4000 * BOOKKEEPING);
             // The weights that have left were never working memory.
             assert_within(model.runtime().report().memory.working_bytes, working + BUFFERS);
         }
@@ -121,21 +123,18 @@ fn resident_weights_take_few_mappings() {
 }
 
 #[test]
-fn a_weight_takes_under_a_kilobyte_more_than_in_plain_tch() {
+fn a_weight_takes_under_a_kilobyte_more_than_in_plain_tch_and_its_profile_little_more() {
     alone(|| {
-        const COUNT: usize = 50_000;
-        let (file, before) = (checkpoint(COUNT, &[16]), baseline(CPU));
-        eprintln!("start {}", unsafe{libc::mallinfo2().uordblks+libc::mallinfo2().hblkhd}/COUNT);
+        const COUNT: usize = 100_000;
+        let (file, vars, before) = (checkpoint(COUNT, &[16]), nn::VarStore::new(CPU), baseline(CPU));
+        let (_plain, between) = (weights(COUNT, &[16])(&vars.root()), reserved_bytes(CPU));
         let model = runtime(CPU, 16 * COUNT as u64).load(file.path(), weights(COUNT, &[16])).unwrap();
-        eprintln!("load {} {}", unsafe{libc::mallinfo2().uordblks+libc::mallinfo2().hblkhd}/COUNT, (reserved_bytes(CPU) - before)/COUNT as u64);
-        for _ in 0..3 {pass(&model);
-        eprintln!("pass {} {}", unsafe{libc::mallinfo2().uordblks+libc::mallinfo2().hblkhd}/COUNT, (reserved_bytes(CPU) - before)/COUNT as u64);}
-        let offloaded = reserved_bytes(CPU) - before;
-        let (vars, before) = (nn::VarStore::new(CPU), reserved_bytes(CPU));
-        let _plain = weights(COUNT, &[16])(&vars.root());
-        eprintln!("plain {}", unsafe{libc::mallinfo2().uordblks+libc::mallinfo2().hblkhd}/COUNT);
-        let [offloaded, plain] = [offloaded, reserved_bytes(CPU) - before].map(|bytes| bytes / COUNT as u64);
-        assert!(offloaded < plain + 1000, "{offloaded} bytes each, against {plain}");
+        let loaded = reserved_bytes(CPU);
+        // By then the profile has as many passes as it keeps.
+        (0..4).for_each(|_| pass(&model));
+        let each = [between - before, loaded - between, reserved_bytes(CPU) - between].map(|all| all / COUNT as u64);
+        let [plain, loaded, profiled] = each;
+        assert!(loaded < plain + 1000 && profiled < plain + 1500, "{each:?}");
     });
 }
 

@@ -37,7 +37,7 @@ fn a_forked_child_is_told_so_and_leaves_its_parents_weights_alone() {
         let (fixture, x, name) = (Fixture::new(CPU, Stack::of(12)), input(CPU), unique("forked"));
         let (model, _no_grad) = (fixture.load_with(shared(CPU, 4 * MATRIX, &name)).unwrap(), tch::no_grad_guard());
         let edit = |stack: &Stack| stack.layers.iter().for_each(|layer| drop(layer.ws.get(0).neg_()));
-        [&*model, &fixture.plain].map(edit);
+        [&*model, &fixture.plain].into_iter().for_each(edit);
         let child = |model: flextensor::Offloaded<Stack>| {
             assert_fails(model.layers[0].ws.f_sum(None), &["fork"]);
             assert_fails(model.save(fixture.folder.path().join("child.safetensors")), &["fork"]);

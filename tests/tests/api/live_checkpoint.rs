@@ -29,16 +29,8 @@ fn saving_over_it_gives_a_whole_file_and_the_model_goes_on(device: Device) {
 on_each_device!(a_model_keeps_its_own_weights_whatever_another_program_does_to_the_file);
 fn a_model_keeps_its_own_weights_whatever_another_program_does_to_the_file(device: Device) {
     let x = input(device);
-    let commands = [
-        "cp $1 $0",
-        "cp -p $1 $0",
-        "touch $0",
-        "touch -c $0",
-        ": > $0",
-        "mv $1 $0",
-        "chmod 400 $0",
-        "rm $0",
-    ];
+    let commands =
+        ["cp $1 $0", "cp -p $1 $0", "touch $0", "touch -c $0", ": > $0", "mv $1 $0", "chmod 400 $0", "rm $0"];
     for command in commands {
         let (fixture, other) = (Fixture::new(device, Stack::of(6)), Fixture::new(device, Stack::of(6)));
         let (models, expected) = ([fixture.load(2 * MATRIX), fixture.load(4 * MATRIX)], fixture.plain.forward(&x));

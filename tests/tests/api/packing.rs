@@ -146,7 +146,7 @@ fn a_cache_is_not_taken_for_other_weights_with_the_same_size_and_time() {
 fn a_cache_that_is_changed_during_a_run_is_no_longer_read() {
     let fixture = Fixture::new(Device::Cpu, matrices(Kind::BFloat16, Kind::BFloat16));
     let cache = fixture.folder.path().join("cache");
-    let model = fixture.load_with(slow(Device::Cpu, 0.3).cache_dir(&cache)).unwrap();
+    let model = fixture.load_with(slow(Device::Cpu, 0.3).max_read_rate(30_000_000).cache_dir(&cache)).unwrap();
     run_until_packed(&model, &fixture.plain);
     let memory = model.runtime().report().memory;
     assert!(memory.packed_weight_bytes > memory.resident_weight_bytes, "nothing streams from the cache: {memory:?}");

@@ -167,6 +167,9 @@ impl Adopter<'_> {
 
     fn contents(&self, holding: &Holding, moved_out: &mut MovedOut) -> Result<Contents> {
         let storage = Storage::of(&holding.views[0]).expect("a holding's tensors have a storage");
+        if !storage.is_readable() {
+            return Err(Error::Model(format!("`{}` was never given any values", holding.name())));
+        }
         let mut bytes = storage.bytes();
         if self.stays_in_place(holding) {
             // SAFETY: the storage is next tagged, or gets its memory back.
@@ -185,12 +188,12 @@ impl Adopter<'_> {
     }
 }
 
-fn label<'h>(holding: &'h Holding, groups: &mut FxHashMap<&'h str, usize>) -> Label {
+fn label<'h>(holding: &'h Holding, groups: &mut FxHashMap<&'h str, u32>) -> Label {
     let (name, kind) = (holding.name(), holding.views[0].f_kind().ok());
     let kind = kind.filter(|_| holding.views.iter().all(|view| view.f_kind().ok() == kind));
     let (module, leaf) = name.rsplit_once('.').unwrap_or(("", name));
     let is_in_layer = LAYER_TENSORS.contains(&leaf) || RECURRENT_TENSORS.iter().any(|start| leaf.starts_with(start));
-    let next_group = groups.len();
+    let next_group = groups.len() as u32;
     let mut fields = holding.places.iter().filter(|(at, _)| !at.is_variable).peekable();
     let label = Label {
         name: name.to_owned(),

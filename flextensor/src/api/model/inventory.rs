@@ -3,6 +3,7 @@
 use crate::api::annotate::{Found, Offloadable, Position, Visitor};
 use crate::torch::{Facts, base_of};
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 use std::ops::ControlFlow;
 use tch::nn::VarStore;
 use tch::{Device, Tensor};
@@ -13,9 +14,9 @@ pub struct Holding {
     pub storage: usize,
     pub bytes: usize,
     /// Every distinct tensor on it that is known, named or not.
-    pub views: Vec<Tensor>,
+    pub views: SmallVec<Tensor, 1>,
     /// Each place where it was found, with the tensor there.
-    pub places: Vec<(Position, Tensor)>,
+    pub places: SmallVec<(Position, Tensor), 2>,
     /// Its only name is one that we made up.
     pub is_unnamed: bool,
 }
@@ -96,7 +97,13 @@ impl Inventory {
         };
         let at = *self.by_storage.entry(facts.storage).or_insert_with(|| {
             let (storage, bytes) = (facts.storage, facts.storage_bytes);
-            self.holdings.push(Holding { storage, bytes, views: Vec::new(), places: Vec::new(), is_unnamed: false });
+            self.holdings.push(Holding {
+                storage,
+                bytes,
+                views: SmallVec::new(),
+                places: SmallVec::new(),
+                is_unnamed: false,
+            });
             self.holdings.len() - 1
         });
         self.holdings[at].places.push((position.clone(), tensor.shallow_clone()));

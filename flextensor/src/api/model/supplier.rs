@@ -78,6 +78,13 @@ impl Values for Supplier {
         }
     }
 
+    fn each_variable(&self, offer: &mut dyn FnMut(usize, &dyn Fn() -> bool)) {
+        let Ok(variables) = self.variables.try_lock() else { return };
+        for variable in variables.named_variables.values() {
+            Facts::of(variable).into_iter().for_each(|facts| offer(facts.storage, &|| covers(variable)));
+        }
+    }
+
     fn fill(&mut self, storage: &Storage) -> Result<()> {
         let variables = self.index.get(&storage.identity()).map_or(&[][..], |variables| variables);
         let filling = |(name, variable): &(String, Tensor)| {

@@ -35,6 +35,13 @@ pub fn poison_evicted_memory() {
     POISONS.store(true, Ordering::Relaxed);
 }
 
+static HIDES_ADDRESSES: AtomicBool = AtomicBool::new(false);
+
+/// From now on, gives weights an address only when they are exposed, as a GPU does.
+pub fn hide_addresses() {
+    HIDES_ADDRESSES.store(true, Ordering::Relaxed);
+}
+
 pub struct Cpu {
     traits: Traits,
     pool: Pool,
@@ -150,6 +157,7 @@ impl Device for Cpu {
 
     fn address_of(&self, raw: &Arc<Cargo>, insists: bool) -> Result<Option<Address>> {
         Ok(match raw.raw_home() {
+            _ if !insists && HIDES_ADDRESSES.load(Ordering::Relaxed) => None,
             Home::Memory(memory) => Some((HostBytes::span(&*memory).address, None)),
             Home::File(extent) if extent.conversion.is_none() => self.view(&extent, raw.len).map(|at| (at, None)),
             home if insists => {

@@ -8,7 +8,7 @@ use crate::error::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use std::any::Any;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use tch::Tensor;
 
 /// How much of a storage has its values in a file.
@@ -25,6 +25,8 @@ pub enum Stored {
 /// The values that do not come from the tape. Storages go by their identity.
 pub trait Values: Any {
     fn stored(&mut self, storage: usize) -> Option<Stored>;
+    /// Offers the storage of each variable, with a way to ask whether the variable is all of it.
+    fn each_variable(&self, offer: &mut dyn FnMut(usize, &dyn Fn() -> bool));
     /// Gives a storage its stored values, and memory for them if it has none.
     fn fill(&mut self, storage: &Storage) -> Result<()>;
     /// This tensor, which may be a variable, is about to move to another storage.
@@ -44,13 +46,15 @@ struct Entry {
     position: Option<Position>,
 }
 
-/// The entries that touch one storage and have not run.
+/// The entries that touch one storage, in order. Some may have run.
 #[derive(Default)]
 struct Touches {
-    writers: BTreeSet<usize>,
-    all: BTreeSet<usize>,
+    writers: SmallVec<usize, 4>,
+    all: SmallVec<usize, 4>,
     /// How many of the storage's owners are recordings.
     owners: usize,
+    /// It is known to be a variable, and its initialiser has been dropped.
+    is_variable: bool,
 }
 
 /// What has been done so that an operator can run.
@@ -73,6 +77,8 @@ impl Drop for Operands {
 pub struct Tape {
     entries: Vec<Option<Entry>>,
     touches: FxHashMap<usize, Touches>,
+    /// How many entries there were when initialisers were last dropped.
+    pruned_at: usize,
     /// Every tensor that was made on a placeholder storage, oldest first.
     views: Vec<Tensor>,
     values: Box<dyn Values>,
@@ -86,7 +92,7 @@ pub struct Tape {
 impl Tape {
     pub(super) fn new(values: Box<dyn Values>) -> Self {
         let (entries, touches, views, draws, derived, in_memory) = Default::default();
-        Self { entries, touches, views, values, draws, derived, in_memory }
+        Self { entries, touches, pruned_at: 0, views, values, draws, derived, in_memory }
     }
 
     pub(super) fn note_views(&mut self, call: &Call) {
@@ -178,18 +184,45 @@ impl Tape {
         for storage in &entry.storages {
             let touches = self.touches.entry(*storage).or_default();
             touches.owners += 1;
-            touches.all.insert(index);
+            touches.all.push(index);
             if entry.written.contains(storage) {
-                touches.writers.insert(index);
+                touches.writers.push(index);
             }
         }
         self.entries.push(Some(entry));
+        if index > self.pruned_at + (self.pruned_at / 8).max(1024) {
+            self.pruned_at = index;
+            self.drop_initialisers();
+        }
+    }
+
+    /// Lets the next variables have the memory of recordings that will never run. Otherwise those would leave a hole
+    /// beside each variable for good.
+    fn drop_initialisers(&mut self) {
+        let mut dropped = Vec::new();
+        self.values.each_variable(&mut |storage, is_whole| {
+            if let Some(touches) = self.touches.get_mut(&storage).filter(|it| !it.is_variable && is_whole()) {
+                touches.is_variable = true;
+                let take = |&index: &usize| self.entries[index].take_if(|entry| entry.written[..] == [storage]);
+                dropped.extend(touches.writers.iter().filter_map(take));
+            }
+        });
+        dropped.iter().flat_map(|entry| &entry.storages).for_each(|&storage| self.disown(storage));
+    }
+
+    /// A recording that has this storage has left the tape. A variable stays pending without one.
+    fn disown(&mut self, storage: usize) {
+        let Some(touches) = self.touches.get_mut(&storage) else { return };
+        touches.owners -= 1;
+        if touches.owners == 0 && !touches.is_variable {
+            self.touches.remove(&storage);
+        }
     }
 
     /// The entries that must run before a storage has its values.
     fn writers_of(&mut self, storage: usize) -> Vec<usize> {
         let is_computed = self.is_pending(storage) && self.values.stored(storage) != Some(Stored::Variable);
-        if is_computed { self.touches[&storage].writers.iter().copied().collect() } else { Vec::new() }
+        if is_computed { self.touches[&storage].writers.to_vec() } else { Vec::new() }
     }
 
     /// Runs these entries in order, with every entry that writes what they touch or reads what they overwrite.
@@ -209,14 +242,10 @@ impl Tape {
                 }
                 wanted.extend(writers);
                 if entry.written.contains(&storage) {
-                    let later = touches.all.split_off(&index);
-                    wanted.extend(std::mem::replace(&mut touches.all, later));
+                    let earlier = touches.all.partition_point(|other| *other < index);
+                    wanted.extend(touches.all.drain(..earlier));
                 }
-                touches.all.remove(&index);
-                touches.owners -= 1;
-                if touches.owners == 0 {
-                    self.touches.remove(&storage);
-                }
+                self.disown(storage);
             }
             chosen.insert(index, entry);
         }
@@ -304,7 +333,7 @@ impl Tape {
         drop(self.take_live_views());
         let is_live = |(storage, touches): &(&usize, &Touches)| {
             // SAFETY: the recordings that touch the storage keep it alive.
-            unsafe { Storage::retain(**storage as *mut _) }.owners() > touches.owners + 1
+            !touches.is_variable && unsafe { Storage::retain(**storage as *mut _) }.owners() > touches.owners + 1
         };
         let live: Vec<_> = self.touches.iter().filter(is_live).map(|(storage, _)| *storage).collect();
         let wanted = live.into_iter().flat_map(|storage| self.writers_of(storage)).collect();

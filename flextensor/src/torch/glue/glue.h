@@ -19,7 +19,7 @@ struct Managed final : c10::StorageImpl, c10::Allocator {
     void* header[3] = {};
 
     Managed(size_t bytes, c10::Device device);
-    ~Managed() override { flextensor_forget(header); }
+    ~Managed() override;
 
     c10::DataPtr allocate(size_t bytes) override;
     void copy_data(void* to, const void* from, size_t bytes) const override;

@@ -15,24 +15,39 @@ struct Description {
 };
 
 // libtorch 2.11 can neither tell whether a storage is readable nor make it so again. An explicit instantiation may name
-// a private member.
+// private members.
+using ExtraMeta = std::unique_ptr<c10::StorageExtraMeta>;
 bool c10::StorageImpl::*unreadable_flag();
-template <bool c10::StorageImpl::*Member> struct Expose {
-    friend bool c10::StorageImpl::*unreadable_flag() { return Member; }
+ExtraMeta c10::StorageImpl::*extra_meta();
+template <bool c10::StorageImpl::*Flag, ExtraMeta c10::StorageImpl::*Meta> struct Expose {
+    friend bool c10::StorageImpl::*unreadable_flag() { return Flag; }
+    friend ExtraMeta c10::StorageImpl::*extra_meta() { return Meta; }
 };
-template struct Expose<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+template struct Expose<&c10::StorageImpl::throw_on_immutable_data_ptr_, &c10::StorageImpl::extra_meta_>;
 
-void forbid_reads(c10::StorageImpl* storage) {
-    storage->release_data_and_set_meta_custom_data_ptr_error_msg_(
-        "flextensor: this tensor has no bytes in host memory to point at; read `tensor.copy()` instead");
+// All unreadable storages share it, since it is larger than one of them.
+c10::StorageExtraMeta* unreadable_message() {
+    static auto* meta = [] {
+        auto* meta = new c10::StorageExtraMeta;
+        meta->custom_data_ptr_error_msg_ = "flextensor: this tensor has no bytes in host memory to point at, as its values "
+                                           "are converted, on a GPU, or not computed yet; read `tensor.copy()` instead";
+        return meta;
+    }();
+    return meta;
+}
+
+void set_readable(c10::StorageImpl* storage, bool is_readable) {
+    if (storage->*unreadable_flag() != is_readable) return;
+    if (is_readable) (void)(storage->*extra_meta()).release(); else (storage->*extra_meta()).reset(unreadable_message());
+    storage->*unreadable_flag() = !is_readable;
+    // This refreshes a cached copy of the flag.
+    storage->set_data_ptr_noswap(c10::DataPtr(std::move(storage->_mutable_data_ptr_no_checks())));
 }
 
 // Another thread may be reading the pointer, so it is never null while reads are allowed.
 void set_data(c10::StorageImpl* storage, c10::DataPtr data) {
     storage->set_data_ptr_noswap(std::move(data));
-    if (!std::exchange(storage->*unreadable_flag(), false)) return;
-    // This refreshes a cached copy of the flag.
-    storage->set_data_ptr_noswap(c10::DataPtr(std::move(storage->_mutable_data_ptr_no_checks())));
+    set_readable(storage, true);
 }
 
 c10::Allocator* plain_allocator(const c10::StorageImpl* storage) { return c10::GetAllocator(storage->device_type()); }
@@ -57,7 +72,12 @@ void add_key(const at::Tensor& tensor, c10::DispatchKey key) {
 
 Managed::Managed(size_t bytes, c10::Device device)
     : StorageImpl(use_byte_size_t(), static_cast<int64_t>(bytes), c10::DataPtr(nullptr, device), c10::GetAllocator(device.type()), true) {
-    if (bytes > 0) forbid_reads(this);
+    set_readable(this, bytes == 0);
+}
+
+Managed::~Managed() {
+    flextensor_forget(header);
+    set_readable(this, true);
 }
 
 c10::DataPtr Managed::allocate(size_t bytes) {
@@ -119,20 +139,13 @@ bool ft_storage_is_readable(c10::StorageImpl* storage) noexcept { return !(stora
 void* ft_storage_header(c10::StorageImpl* storage) noexcept { return ours(storage) ? ours(storage)->header : nullptr; }
 
 void ft_storage_point_at(c10::StorageImpl* storage, void* address) noexcept {
-    if (address) {
-        set_data(storage, c10::DataPtr(address, storage->device()));
-    } else if (!(storage->*unreadable_flag())) {
-        forbid_reads(storage);
-    }
+    address ? set_data(storage, c10::DataPtr(address, storage->device())) : set_readable(storage, false);
 }
 
 void ft_storage_vacate(c10::StorageImpl* storage, bool is_managed) noexcept {
+    set_readable(storage, false);
     storage->set_data_ptr_noswap(c10::DataPtr(nullptr, storage->device()));
     storage->set_allocator(is_managed ? ours(storage) : plain_allocator(storage));
-    if (!is_managed) return forbid_reads(storage);
-    // Its keeper decides next what it points at. Most never need the message, which takes more memory than the storage.
-    if (storage->*unreadable_flag()) storage->get_extra_meta().custom_data_ptr_error_msg_.reset();
-    set_data(storage, c10::DataPtr(nullptr, storage->device()));
 }
 
 void ft_storage_take(c10::StorageImpl* storage, const at::Tensor* donor) noexcept {
