@@ -22,8 +22,11 @@ fn main() {
         .cpp(true)
         .std("c++20")
         // The hook runs for every operator, so it is optimised in debug builds too.
-        .opt_level(2)
+        .opt_level(3)
         .debug(false)
+        // As in libtorch itself, whose headers otherwise check every reference count.
+        .define("NDEBUG", None)
+        .flag("-fvisibility=hidden")
         .flag("-isystem")
         .flag(root.join("include"))
         .files(sources)

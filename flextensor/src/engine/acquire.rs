@@ -70,7 +70,7 @@ impl Engine {
         if let Some(failure) = state.failure.take() {
             return Err(failure);
         }
-        if state.join(operands)? || state.lend(operands)? {
+        if (state.holders > 0 && state.join(operands)?) || (operands[0].is_lookup && state.lend(operands)?) {
             return Ok(());
         }
         let is_step = !operands.iter().any(|operand| operand.is_lookup) && self.observe(&mut state, operands);
@@ -82,7 +82,7 @@ impl Engine {
         let is_quiet =
             state.holders == 0 && !state.steering.schedule.review_is_due && !state.steering.allowance.is_due();
         if is_quiet && !state.recorder.is_timing && operands.iter().all(is_ready) {
-            state.store.share(operands)?;
+            state.store.take(operands);
             state.holders += 1;
             state.prefetch();
             return Ok(());
@@ -191,7 +191,7 @@ impl State {
             let is_there = weight.is_bound && weight.loan.is_none() && !is_misaligned(weight, operand);
             is_there && (weight.is_writable() || operand.written.is_none())
         };
-        if self.holders == 0 || !operands.iter().all(can_share) {
+        if !operands.iter().all(can_share) {
             return Ok(false);
         }
         self.store.share(operands)?;

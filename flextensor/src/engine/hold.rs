@@ -110,9 +110,15 @@ impl Store {
                 self.device.compute_after(&self.scratch.fence)?;
             }
         }
+        self.take(operands);
+        Ok(())
+    }
+
+    /// Holds weights that have arrived for every stream.
+    #[inline]
+    pub fn take(&mut self, operands: &mut [Access]) {
         operands.iter().for_each(|operand| self.weights[operand.id].holds += 1);
         self.bind(operands);
-        Ok(())
     }
 
     fn fetch_all(&mut self, operands: &[Access]) -> Result<bool> {

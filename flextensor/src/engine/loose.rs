@@ -44,6 +44,7 @@ impl State {
         }
         let mut insert = |(label, contents): (Label, Contents)| {
             self.next_model += 1;
+            self.trimmer.note_freed(if self.store.device.traits().is_host { label.len } else { 0 });
             let layout = label.layout.filter(|_| model.is_some());
             let label = Label { is_loose: model.is_none(), layout, ..label };
             let id = self.store.insert(Weight::new(label, model.unwrap_or(self.next_model - 1)), contents);
@@ -75,7 +76,7 @@ impl State {
 
     /// Moves the oldest loose tensors out, if that leaves `bytes` of the budget unplanned. They stream from then on.
     fn make_spare(&mut self, bytes: u64) -> Result<bool> {
-        let mut spare = self.steering.allowance.bytes.saturating_sub(self.steering.plan.peak);
+        let mut spare = self.steering.allowance.bytes.saturating_sub(self.steering.plan.peak + self.store.slab_holes);
         let mut leaving = Vec::new();
         for &id in self.newcomers.values() {
             let (weight, size) = (&self.store.weights[id], self.store.device.size(self.store.weights[id].label.len));

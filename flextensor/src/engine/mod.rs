@@ -40,7 +40,7 @@ pub use weight::{Contents, Label};
 use crate::devices::{Device, host_allocations_can_fail};
 use crate::error::{Error, Result};
 use crate::fork::Process;
-use crate::sources::{Cache, Home};
+use crate::sources::{Cache, HeapTrimmer, Home};
 use crate::sync::{Condvar, Mutex, MutexGuard};
 use crate::torch::Tag;
 use allowance::Allowance;
@@ -97,6 +97,7 @@ struct State {
     segments_opened: usize,
     /// Loose tensors that were given room when they came, the oldest first.
     newcomers: BTreeMap<usize, usize>,
+    trimmer: HeapTrimmer,
     /// Operators that hold weights.
     holders: usize,
     last_used: Option<usize>,
@@ -120,6 +121,7 @@ impl Engine {
             next_model: 0,
             segments_opened: 0,
             newcomers: BTreeMap::new(),
+            trimmer: HeapTrimmer::default(),
             holders: 0,
             last_used: None,
             block_entries: 0,

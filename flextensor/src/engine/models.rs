@@ -203,10 +203,16 @@ impl Engine {
     /// Takes over memory that replaces a weight's, under that weight's name and in its model.
     pub(super) fn admit_successor(&self, old: usize, bytes: Tensor, kind: Kind) -> Result<usize> {
         let state = &mut *self.idle()?;
-        let Weight { label, model, .. } = &state.store.weights[old];
+        let Weight { label, model, pointer, resident_requests, .. } = &state.store.weights[old];
+        // A storage that has grown has left its weight, and takes the requests to keep it resident along.
+        let requests = if pointer.is_none() { *resident_requests } else { 0 };
         let (label, serial) = (label.clone().with_elements(bytes.numel(), Some(kind)), *model);
         let at = state.models.iter().position(|model| model.serial == serial);
         let id = state.admit(vec![(label, Contents::OnDevice(Box::new(bytes)))], at.map(|_| serial))?[0];
+        if requests > 0 {
+            (state.store.weights[old].resident_requests, state.store.weights[id].resident_requests) = (0, requests);
+            state.replan().unwrap_or_else(|_| state.store.weights[id].resident_requests = 0);
+        }
         if let Some(at) = at {
             state.models[at].weights += 1;
             // The order and the times are those of other weights now.

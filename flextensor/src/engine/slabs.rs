@@ -7,7 +7,7 @@ use super::store::Store;
 use super::weight::{Place, Weight};
 use crate::devices::Buffer;
 use crate::error::Result;
-use crate::planner::Plan;
+use crate::planner::{Plan, Size};
 use crate::sources::Span;
 use crate::sync::Mutex;
 use rustc_hash::FxHashSet;
@@ -27,6 +27,7 @@ struct Slab {
 pub struct Part {
     slab: Arc<Slab>,
     span: Span,
+    cost: u64,
 }
 
 impl Buffer for Part {
@@ -71,13 +72,15 @@ impl Store {
                 if is_full {
                     break;
                 }
-                members.push((member, end, size.slot as usize));
+                members.push((member, end, size));
                 (end, cost) = (end + size.slot as usize, cost + size.kept);
             }
             let buffer = self.device.allocate(end)?;
             let whole = buffer.span();
             let slab = Arc::new(Slab { buffer: Mutex::new(buffer), members: members.len(), cost, is_full });
-            let part = |(member, start, len)| (member, Part { slab: slab.clone(), span: whole.part(start, len) });
+            let part = |(member, start, size): (_, _, Size)| {
+                (member, Part { slab: slab.clone(), span: whole.part(start, size.slot as usize), cost: size.kept })
+            };
             self.unfilled.extend(members.into_iter().map(part));
             self.count_as_held(cost);
         }
@@ -85,11 +88,13 @@ impl Store {
     }
 
     pub(super) fn free_resident(&mut self, buffer: Box<dyn Buffer>) {
-        self.held -= match part_in(&*buffer) {
-            Some(Part { slab, .. }) if Arc::strong_count(slab) == 1 => slab.cost,
-            Some(_) => 0,
-            None => self.device.size(buffer.span().len).kept,
+        let Some(Part { slab, cost, .. }) = part_in(&*buffer) else {
+            return self.held -= self.device.size(buffer.span().len).kept;
         };
+        self.slab_holes += cost;
+        if Arc::strong_count(slab) == 1 {
+            (self.held, self.slab_holes) = (self.held - slab.cost, self.slab_holes - slab.cost);
+        }
     }
 
     /// Gives up the places of weights that have not been fetched yet: one's, or all.

@@ -38,6 +38,8 @@ pub struct Store {
     pub scratch: Scratch,
     /// Places in slabs whose weights have not been fetched yet.
     pub(super) unfilled: FxHashMap<usize, Part>,
+    /// What is held in slabs for weights that have left them.
+    pub(super) slab_holes: u64,
     /// A transfer into a resident weight may be under way.
     pub(super) is_loading: bool,
     /// Bytes on the device now, and the most there have been.
@@ -59,6 +61,7 @@ impl Store {
             ring_buffer: None,
             scratch: Scratch::default(),
             unfilled: FxHashMap::default(),
+            slab_holes: 0,
             is_loading: false,
             held: 0,
             peak_held: 0,

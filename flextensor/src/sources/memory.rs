@@ -9,6 +9,7 @@ pub const PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
 /// Smaller allocations come from the heap, where they do not each cost a page and a mapping.
 const SMALLEST_MAPPING: usize = 256 << 10;
+const MOST_UNTRIMMED: usize = 8 << 20;
 
 /// A range of memory that something else owns.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -104,6 +105,21 @@ pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it touches no memory that is in use.
     let _ = unsafe { libc::malloc_trim(0) };
+}
+
+/// Trims the heap as tensors' memory is let go of. Their holes lie between the records of tensors that live, where `malloc`
+/// cannot fit a tensor of the same size again, so the heap would grow by each.
+#[derive(Default)]
+pub struct HeapTrimmer(usize);
+
+impl HeapTrimmer {
+    pub fn note_freed(&mut self, bytes: usize) {
+        if self.0 >= MOST_UNTRIMMED {
+            self.0 = 0;
+            trim_heap();
+        }
+        self.0 += bytes;
+    }
 }
 
 /// For `map_err`.

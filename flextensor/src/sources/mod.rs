@@ -25,7 +25,7 @@ pub use checkpoint::{Catalog, Entry, Open};
 pub use file::{Caching, DataFile, Throttle};
 pub use header::header_for;
 pub use home::{BOUNCE, Conversion, Extent, Home, HostBytes};
-pub use memory::{Memory, PAGE, Span, trim_heap};
+pub use memory::{HeapTrimmer, Memory, PAGE, Span, trim_heap};
 pub use pool::{Batch, Job, Pool, Turn};
 pub use segment::{Part, Request, Segment};
 pub use spill::Spill;

@@ -42,6 +42,12 @@ impl Drop for Scope {
     }
 }
 
+/// Whether autocast would cast this tensor for an operator.
+pub(super) fn is_on(tensor: &Tensor) -> bool {
+    // SAFETY: it only reads thread-local flags.
+    unsafe { ffi::ft_autocast_is_on(tensor.device().is_cuda(), &mut false) }
+}
+
 /// Whether it is autocast that converts this tensor. It turns itself off inside its own kernels.
 pub(super) fn is_casting(tensor: &Tensor) -> bool {
     let (is_cuda, mut is_in_tchs_region) = (tensor.device().is_cuda(), false);

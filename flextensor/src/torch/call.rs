@@ -1,6 +1,6 @@
 //! Safe access to an operator that a hook has intercepted.
 
-use super::ffi::{self, Outcome};
+use super::ffi::{self, Outcome, Which};
 use super::generator::Generator;
 use super::storage::{Header, Storage, header_at};
 use crate::error::{Error, Result};
@@ -94,6 +94,11 @@ impl<'a> Operand<'a> {
         Some(Placed { header, bytes: start..end, storage_bytes, requires_grad, is_half_precision })
     }
 
+    /// Its memory belongs to someone else, who may change or free it once the call has returned.
+    pub fn is_borrowed(&self) -> bool {
+        self.raw.is_borrowed
+    }
+
     pub fn is_managed(&self) -> bool {
         self.placed().is_some_and(|placed| placed.header.has_tag())
     }
@@ -130,7 +135,12 @@ impl Call {
 
     /// Only before the answer.
     pub fn arguments(&self, each: impl FnMut(Operand)) {
-        self.tensors(false, each);
+        self.tensors(Which::Arguments, each);
+    }
+
+    /// Those that are [placed](Operand::placed).
+    pub fn our_arguments(&self, each: impl FnMut(Operand)) {
+        self.tensors(Which::OurArguments, each);
     }
 
     /// The tensor at a position among the arguments. Only before the answer.
@@ -146,10 +156,10 @@ impl Call {
 
     /// Only after a successful answer.
     pub fn results(&self, each: impl FnMut(Operand)) {
-        self.tensors(true, each);
+        self.tensors(Which::Results, each);
     }
 
-    fn tensors<F: FnMut(Operand)>(&self, of_results: bool, mut each: F) {
+    fn tensors<F: FnMut(Operand)>(&self, which: Which, mut each: F) {
         extern "C" fn forward<F: FnMut(Operand)>(each: *mut c_void, raw: &ffi::Operand) {
             // SAFETY: `each` is the closure below. The tensor is borrowed and never dropped.
             unsafe {
@@ -158,7 +168,7 @@ impl Call {
             }
         }
         // SAFETY: the call is live, and `forward` is used only until this returns.
-        unsafe { ffi::ft_call_tensors(self.0, of_results, forward::<F>, (&raw mut each).cast()) }
+        unsafe { ffi::ft_call_tensors(self.0, which, forward::<F>, (&raw mut each).cast()) }
     }
 
     /// Moves the CPU tensors among the arguments that `mask` has a bit for. Only before the answer.

@@ -4,7 +4,7 @@
 //! is on a GPU or has no address.
 
 use super::call::Call;
-use super::rule::{Class, ReadsPointers, Rule};
+use super::rule::{ReadsPointers, Rule};
 use super::storage::Tag;
 use super::{deferred, ffi, mode, retry};
 use crate::error::Result;
@@ -14,17 +14,24 @@ use tch::Device;
 #[unsafe(no_mangle)]
 extern "C" fn flextensor_entry_hook(call: *mut ffi::Call, schema: *const c_void) {
     // SAFETY: the glue waits on this call until the function returns.
-    unsafe { Call::serve(call, |call| answer(call, &Rule::of(call, schema as usize))) }
+    unsafe { Call::serve(call, |call| answer(call, Rule::of(call, schema as usize))) }
 }
 
 fn answer(call: &mut Call, rule: &Rule) -> Result<()> {
-    if mode::get().defers { deferred::answer(call, rule, |call| run(call, rule)) } else { run(call, rule).map(drop) }
+    if !mode::get().defers {
+        run(call, rule).map(drop)
+    } else if deferred::is_recorded_later(call, rule) {
+        call.pass_on();
+        Ok(())
+    } else {
+        deferred::answer(call, rule, |call| run(call, rule))
+    }
 }
 
 /// Says whether the operator succeeded.
 fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
     let (mut gpu, mut exposed) = (None, Ok(()));
-    call.arguments(|operand| {
+    call.our_arguments(|operand| {
         let Some(placed) = operand.placed().filter(|_| operand.is_managed()) else { return };
         if let Device::Cuda(index) = operand.tensor.device() {
             gpu = Some(index);
@@ -35,12 +42,13 @@ fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
             ReadsPointers::OfViews => gpu.is_some() && placed.bytes.len() < placed.storage_bytes,
         };
         if is_read && exposed.is_ok() {
+            let _eager = mode::suspend();
             exposed = Tag::with(operand.tensor, |tag| tag.keeper.expose(tag.id)).unwrap_or(Ok(()));
         }
     });
     exposed?;
     // A copy that is made here is one that autograd knows of.
-    if let Some(gpu) = gpu.filter(|_| rule.touches_memory() && rule.class != Class::Replaces) {
+    if let Some(gpu) = gpu.filter(|_| rule.touches_memory()) {
         call.move_to_gpu(rule.movable, gpu)?;
     }
     if mode::get().retries && rule.may_repeat() { retry::run(call, rule) } else { Ok(call.pass_on()) }

@@ -51,6 +51,8 @@ pub struct Operand {
     pub storage_bytes: usize,
     pub requires_grad: bool,
     pub is_half_precision: bool,
+    /// Set for any storage: its memory belongs to someone else, as after `from_blob`.
+    pub is_borrowed: bool,
 }
 
 /// Memory that stands in for a storage during one call.
@@ -66,6 +68,8 @@ pub struct Loan {
     pub was_reshaped: bool,
     /// Set by the call: a new, owned tensor on the larger allocation.
     pub grown: *mut C_tensor,
+    /// Null at first. The call keeps the stand-ins' storage here.
+    pub stand_in: *mut StorageImpl,
 }
 
 #[repr(C)]
@@ -82,6 +86,15 @@ pub struct Parameter {
     pub is_aliased: bool,
     pub is_written: bool,
     pub is_out: bool,
+}
+
+/// Some of a call's tensors.
+#[repr(C)]
+pub enum Which {
+    Arguments,
+    /// Those on storages of our class.
+    OurArguments,
+    Results,
 }
 
 /// How an operator ended. Its exception is kept, and thrown again once the hook has returned.
@@ -162,7 +175,7 @@ unsafe extern "C" {
     pub fn ft_call_operator(call: *const Call) -> *const Operator;
     /// Whether an argument is neither `None` nor `false`.
     pub fn ft_call_is_set(call: *const Call, index: usize) -> bool;
-    pub fn ft_call_tensors(call: *const Call, of_results: bool, callback: OperandCallback, context: *mut c_void);
+    pub fn ft_call_tensors(call: *const Call, which: Which, callback: OperandCallback, context: *mut c_void);
     /// Moves CPU tensors that have dimensions to a GPU, in the arguments that `mask` has a bit for.
     pub fn ft_call_move(call: *mut Call, mask: u64, cuda_index: c_int) -> Failure;
     /// Runs the operator on its arguments. With `may_repeat`, they are there again after it ran out of memory.

@@ -108,7 +108,10 @@ pub(super) fn replace(old: &Tensor, new: &Tensor, handles: usize) {
     }
     Tag::with(old, |tag| {
         let _eager = mode::suspend();
-        let bytes = Storage::of(new)?.bytes();
+        let storage = Storage::of(new)?;
+        // The keeper may become its last owner, and must not be told to forget while it drops it.
+        storage.lock().map(|mut locked| locked.swap_former_tag(None));
+        let bytes = storage.bytes();
         let id = tag.keeper.succeed(tag.id, bytes, new.f_kind().ok()?)?;
         let storage = Storage::placeholder(facts.storage_bytes, new.device());
         storage.tag(Tag::new(tag.keeper.clone(), id));

@@ -7,7 +7,7 @@ use super::call::{Call, Operand};
 use super::keeper::{Access, Keeper, Lease};
 use super::rule::{Class, Rule};
 use super::storage::{Shared, Storage, Tag};
-use super::{autocast, ffi, handover, lookup, mode, retry};
+use super::{autocast, deferred, ffi, handover, lookup, mode, retry};
 use crate::error::Result;
 use smallvec::SmallVec;
 use std::ffi::c_void;
@@ -19,7 +19,6 @@ struct Used {
     // Dropped first, since it borrows from the storage.
     lock: Shared<'static>,
     storage: Storage,
-    len: usize,
 }
 
 impl Used {
@@ -38,47 +37,59 @@ impl Used {
     }
 }
 
-/// The managed storages of one call by their rank, and what it does with each.
-#[derive(Default)]
+/// The managed storages of one call by their rank, with what it does with each, and the memory that will stand in for it.
 struct Uses {
     storages: SmallVec<Used, 4>,
     accesses: SmallVec<Access, 4>,
-    /// Tensors whose storages have grown since their last operator.
-    grown: Vec<Tensor>,
+    loans: SmallVec<ffi::Loan, 4>,
+    /// Some storage has grown since its last operator.
+    has_grown: bool,
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn flextensor_hook(call: *mut ffi::Call, schema: *const c_void) {
     // SAFETY: the glue waits on this call until the function returns.
-    unsafe { Call::serve(call, |call| answer(call, &Rule::of(call, schema as usize))) }
+    unsafe { Call::serve(call, |call| answer(call, Rule::of(call, schema as usize))) }
 }
 
 fn answer(call: &mut Call, rule: &Rule) -> Result<()> {
+    if mode::get().defers && rule.touches_memory() {
+        deferred::answer(call, rule, |call| run(call, rule))
+    } else {
+        run(call, rule).map(drop)
+    }
+}
+
+/// Says whether the operator succeeded.
+fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
     if rule.class == Class::Replaces
         && let Some((old, new)) = call.argument(0).zip(call.argument(1))
     {
         // The handles are the caller's, the call's, and ours.
         handover::replace(&old, &new, 3);
     }
-    let mut uses = Uses::default();
-    if rule.touches_memory() && rule.class != Class::Replaces {
-        uses.collect(call, rule);
+    let uses =
+        &mut Uses { storages: SmallVec::new(), accesses: SmallVec::new(), loans: SmallVec::new(), has_grown: false };
+    if rule.touches_memory() {
+        let writes = rule.writes(call);
+        call.our_arguments(|operand| uses.add(&operand, rule, writes(operand.index)));
     }
-    if !uses.grown.is_empty() {
-        let grown = std::mem::take(&mut uses).grown;
-        grown.iter().for_each(|tensor| Storage::of(tensor).iter().for_each(|grown| handover::take_back(grown, tensor)));
-        uses.collect(call, rule);
+    if uses.has_grown {
+        uses.storages.clear();
+        call.our_arguments(|operand| {
+            if operand.placed().is_some_and(|placed| placed.header.has_former_tag()) {
+                handover::take_back(&operand.storage(), operand.tensor);
+            }
+        });
+        return run(call, rule);
     }
-    let Some(last) = uses.storages.last() else {
-        call.pass_on();
-        return Ok(());
-    };
+    let Some(last) = uses.storages.last() else { return Ok(call.pass_on()) };
     if last.keeper().is_elastic() {
         retry::watch(&last.tag().keeper);
     }
     let _eager = mode::suspend();
     if rule.class == Class::Lookup && lookup::answer(call)? {
-        return Ok(());
+        return Ok(true);
     }
     for (used, _) in uses.storages.iter().zip(&uses.accesses).filter(|(_, access)| access.written.is_some()) {
         used.tag().detach_dependents()?;
@@ -86,12 +97,11 @@ fn answer(call: &mut Call, rule: &Rule) -> Result<()> {
     let is_cast = rule.class == Class::Converts && !last.keeper().runs_operators();
     let weight = is_cast.then(|| call.argument(0)).flatten().filter(autocast::is_casting);
 
-    let mut loans = SmallVec::new();
-    let has_run = run_leasing(call, &uses.storages, &mut uses.accesses, &mut loans)?;
-    if loans.iter().any(|loan| !loan.grown.is_null()) {
+    let has_run = run_leasing(call, &uses.storages, &mut uses.accesses, &mut uses.loans)?;
+    if uses.loans.iter().any(|loan| !loan.grown.is_null()) {
         // The locks go first, since the storages are about to change hands.
-        let storages: Vec<_> = uses.storages.into_iter().map(|used| used.storage).collect();
-        for (storage, loan) in storages.iter().zip(&loans).filter(|(_, loan)| !loan.grown.is_null()) {
+        let storages: Vec<_> = uses.storages.drain(..).map(|used| used.storage).collect();
+        for (storage, loan) in storages.iter().zip(&uses.loans).filter(|(_, loan)| !loan.grown.is_null()) {
             // SAFETY: the glue made this tensor for us.
             handover::follow_growth(storage, &unsafe { Tensor::from_ptr(loan.grown) });
         }
@@ -100,19 +110,14 @@ fn answer(call: &mut Call, rule: &Rule) -> Result<()> {
     if let Some(weight) = weight.filter(|_| has_run) {
         call.results(|result| outcome = autocast::manage_cast(&weight, result.tensor));
     }
-    outcome
+    outcome.map(|()| has_run)
 }
 
 impl Uses {
-    fn collect(&mut self, call: &Call, rule: &Rule) {
-        let writes = rule.writes(call);
-        call.arguments(|operand| self.add(&operand, rule, writes(operand.index)));
-    }
-
     fn add(&mut self, operand: &Operand, rule: &Rule, writes: bool) {
         let Some(placed) = operand.placed() else { return };
         if placed.header.has_former_tag() {
-            return self.grown.push(operand.tensor.shallow_clone());
+            return self.has_grown = true;
         }
         let mut access = Access {
             needed: if rule.needs_whole_storage(operand.index) {
@@ -127,16 +132,34 @@ impl Uses {
             ..Access::default()
         };
         if let Some(at) = self.storages.iter().position(|used| used.storage.identity() == operand.storage_identity()) {
-            return merge(&mut self.accesses[at], access);
+            merge(&mut self.accesses[at], access);
+            let (access, loan) = (&self.accesses[at], &mut self.loans[at]);
+            return (loan.is_written, loan.is_whole) =
+                (access.written.is_some(), access.needed.len() == placed.storage_bytes);
         }
         // SAFETY: the header lives as long as the storage, which is kept beside the lock and dropped after it.
         let lock = unsafe { &*std::ptr::from_ref(placed.header) }.lock_shared();
         let Some(tag) = lock.tag() else { return };
         access.id = tag.id;
-        let used = Used { lock, storage: operand.storage(), len: placed.storage_bytes };
-        let at = self.storages.partition_point(|other| other.rank() <= used.rank());
-        self.storages.insert(at, used);
-        self.accesses.insert(at, access);
+        self.loans.push(ffi::Loan {
+            storage: operand.storage_identity() as *mut _,
+            address: 0,
+            is_written: writes,
+            is_whole: access.needed.len() == placed.storage_bytes,
+            was_reshaped: false,
+            grown: std::ptr::null_mut(),
+            stand_in: std::ptr::null_mut(),
+        });
+        self.accesses.push(access);
+        self.storages.push(Used { lock, storage: operand.storage() });
+        for at in (1..self.storages.len()).rev() {
+            if self.storages[at - 1].rank() <= self.storages[at].rank() {
+                break;
+            }
+            self.storages.swap(at - 1, at);
+            self.accesses.swap(at - 1, at);
+            self.loans.swap(at - 1, at);
+        }
     }
 }
 
@@ -154,29 +177,19 @@ fn merge(access: &mut Access, other: Access) {
     access.takes_any_alignment &= other.takes_any_alignment;
 }
 
-/// Takes a lease from each keeper in turn, and then runs the operator. Says whether that succeeded.
-fn run_leasing(
-    call: &mut Call,
-    storages: &[Used],
-    accesses: &mut [Access],
-    loans: &mut SmallVec<ffi::Loan, 4>,
-) -> Result<bool> {
-    let Some(first) = storages.first() else {
-        // SAFETY: the callers hold a lease for each loan.
-        return Ok(unsafe { call.run_on_stand_ins(loans) });
-    };
-    let count = storages.iter().take_while(|used| std::ptr::addr_eq(used.keeper(), first.keeper())).count();
+/// Takes a lease from each keeper in turn, and then runs the operator. Says whether that succeeded. The loans begin with
+/// those of earlier keepers.
+fn run_leasing(call: &mut Call, storages: &[Used], accesses: &mut [Access], loans: &mut [ffi::Loan]) -> Result<bool> {
+    let (keeper, start) = (storages[0].keeper(), loans.len() - storages.len());
+    let count = 1 + storages[1..].iter().take_while(|used| std::ptr::addr_eq(used.keeper(), keeper)).count();
     let (own, others) = accesses.split_at_mut(count);
-    let (mut lease, start) = (Lease::new(first.keeper(), own)?, loans.len());
-    loans.extend(storages.iter().zip(lease.accesses()).map(|(used, access)| ffi::Loan {
-        storage: used.storage.identity() as *mut _,
-        address: access.address,
-        is_written: access.written.is_some(),
-        is_whole: access.needed.len() == used.len,
-        was_reshaped: false,
-        grown: std::ptr::null_mut(),
-    }));
-    let has_run = run_leasing(call, &storages[count..], others, loans)?;
+    let mut lease = Lease::new(keeper, own)?;
+    loans[start..].iter_mut().zip(lease.accesses()).for_each(|(loan, access)| loan.address = access.address);
+    let has_run = match others {
+        // SAFETY: there is a lease for each loan now.
+        [] => unsafe { call.run_on_stand_ins(loans) },
+        _ => run_leasing(call, &storages[count..], others, loans)?,
+    };
     (0..count).filter(|index| loans[start + index].was_reshaped).for_each(|index| lease.widen_write(index));
     Ok(has_run)
 }

@@ -2,8 +2,9 @@
 
 use super::call::{Call, Operator};
 use super::ffi;
-use rustc_hash::FxHashMap;
-use std::cell::RefCell;
+use parking_lot::Mutex;
+use std::cell::Cell;
+use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {
@@ -58,10 +59,23 @@ pub struct Rule {
 }
 
 impl Rule {
-    pub fn of(call: &Call, schema: usize) -> Self {
-        thread_local!(static RULES: RefCell<FxHashMap<usize, Rule>> = RefCell::default());
-        let read = || Self::read(&call.operator());
-        RULES.try_with(|rules| *rules.borrow_mut().entry(schema).or_insert_with(read)).unwrap_or_else(|_| read())
+    /// `schema` is the address of the operator's schema, which stays where it is.
+    #[inline]
+    pub fn of(call: &Call, schema: usize) -> &'static Self {
+        // Each thread keeps the rules of its latest operators where it needs no lock.
+        thread_local!(static RECENT: [Cell<Option<&'static (usize, Rule)>>; 256] = const { [const { Cell::new(None) }; _] });
+        RECENT.with(|recent| {
+            let slot = &recent[schema.wrapping_mul(0x9e37_79b9) >> 16 & 0xff];
+            let found = slot.get().filter(|(known, _)| *known == schema).unwrap_or_else(|| Self::look_up(call, schema));
+            slot.set(Some(found));
+            &found.1
+        })
+    }
+
+    #[cold]
+    fn look_up(call: &Call, schema: usize) -> &'static (usize, Self) {
+        static ALL: Mutex<BTreeMap<usize, &(usize, Rule)>> = Mutex::new(BTreeMap::new());
+        ALL.lock().entry(schema).or_insert_with(|| Box::leak(Box::new((schema, Self::read(&call.operator())))))
     }
 
     fn read(operator: &Operator) -> Self {
@@ -133,13 +147,14 @@ impl Rule {
         }
     }
 
+    /// Whether its kernel reads or writes the bytes of its arguments.
     pub fn touches_memory(&self) -> bool {
-        !matches!(self.class, Class::PassesThrough | Class::Resizes | Class::PrecedesSetData | Class::Factory(_))
+        matches!(self.class, Class::Draws | Class::Lookup | Class::Converts | Class::FlattensWeights | Class::Computes)
     }
 
     /// Whether the operator can be run a second time after a failure.
     pub fn may_repeat(&self) -> bool {
-        self.written | self.statistics == 0 && self.class != Class::PassesThrough
+        self.written | self.statistics == 0 && !matches!(self.class, Class::PassesThrough | Class::PrecedesSetData)
     }
 
     /// Says, for the position of an argument, whether this call writes it.
@@ -154,10 +169,11 @@ impl Rule {
     }
 }
 
-/// The glue asks this of every operator, and registers the hook for those that do.
+/// The glue asks this of every operator before `main`.
 #[unsafe(no_mangle)]
-extern "C" fn flextensor_touches_memory(operator: &ffi::Operator) -> bool {
-    Rule::read(&Operator(operator)).touches_memory()
+extern "C" fn flextensor_needs_hook(operator: &ffi::Operator) -> bool {
+    let rule = Rule::read(&Operator(operator));
+    rule.touches_memory() || rule.class == Class::Replaces
 }
 
 fn bit(index: usize) -> u64 {

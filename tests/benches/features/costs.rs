@@ -4,7 +4,7 @@ use crate::models::{Chain, linear};
 use crate::race::config;
 use flextensor::memory::{Chunks, peak_bytes};
 use flextensor::{Offloadable, Runtime, offload_block};
-use flextensor_tests::{median_seconds, write_raw};
+use flextensor_tests::{Fixture, median_seconds, write_raw};
 use std::hint::black_box;
 use tch::kind::FLOAT_CPU;
 use tch::{Device, Tensor, nn};
@@ -35,7 +35,19 @@ pub fn run() {
     let operators = |pairs: &[Pair]| (0..100).for_each(|_| pairs.iter().for_each(|pair| pair.operators(&x)));
     let [without, with] = side_by_side(41, || operators(&plain), || operators(&model));
     println!(
-        "- An operator on a resident weight: {:.0} ns more than the {:.0} of plain tch.",
+        "- An operator on a resident weight from `offload`: {:.0} ns more than the {:.0} of plain tch.",
+        (with - without) * 1e5,
+        without * 1e5
+    );
+    let fixture = Fixture::new(Device::Cpu, |vs: &nn::Path| -> Vec<_> {
+        (0..50)
+            .map(|at| Pair(vs.ones_no_train(&format!("a{at}"), &[4]), vs.ones_no_train(&format!("b{at}"), &[4])))
+            .collect()
+    });
+    let loaded = fixture.load_with(config(1.0)).unwrap();
+    let [without, with] = side_by_side(41, || operators(&fixture.plain), || operators(&loaded));
+    println!(
+        "- The same on one that `load` has brought in: {:.0} ns more than {:.0}.",
         (with - without) * 1e5,
         without * 1e5
     );

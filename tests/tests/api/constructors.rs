@@ -97,7 +97,7 @@ fn a_constructor_may_use_a_model_that_is_offloaded_but_not_load_one(device: Devi
 /// What constructors compute from their variables. libtorch can tell the shapes of only some of these in advance.
 fn derive(a: &Tensor, b: &Tensor) -> Vec<Tensor> {
     let fused = Tensor::cat(&[a, b], 0);
-    let mut edited = a.detach().tr().contiguous();
+    let mut edited = a.tr().contiguous();
     drop(edited.g_add_scalar_(b.abs().max().double_value(&[])));
     let sorted = fused.sort(1, false).0;
     vec![a.tr().contiguous(), b.to_kind(Kind::Half), a.masked_select(&b.gt(0.0)), edited, sorted.cumsum(0, None), fused]
@@ -196,4 +196,36 @@ fn a_constant_may_be_resized_or_written_as_an_output(device: Device) {
         ([grown, shrunk, out], Stack::of(1)(vs))
     });
     fixture.load(2 * MATRIX).0.iter().zip(&fixture.plain.0).for_each(|(found, expected)| assert_same(found, expected));
+}
+
+#[test]
+fn a_constant_may_be_copied_from_memory_that_is_gone_when_the_constructor_returns() {
+    let fixture = Fixture::new(Device::Cpu, |vs: &nn::Path| {
+        let mut values = vec![1_f32; 64];
+        // SAFETY: the tensor is dropped before the values change.
+        let copy = unsafe { Tensor::from_blob(values.as_ptr().cast(), &[64], &[1], Kind::Float, Device::Cpu) }.copy();
+        values.fill(2.0);
+        (copy, Stack::of(1)(vs))
+    });
+    assert_same(&fixture.load(2 * MATRIX).0, &fixture.plain.0);
+}
+
+on_each_device!(what_a_constructor_computes_goes_through_autograd_and_autocast);
+fn what_a_constructor_computes_goes_through_autograd_and_autocast(device: Device) {
+    let fixture = Fixture::new(device, |vs: &nn::Path| {
+        let (stack, ones) = (Stack::of(3)(vs), Tensor::ones([2, 2], (Kind::Float, vs.device())));
+        let (derived, uncast) = ((&stack.layers[0].ws * 2).sin().tr().contiguous(), ones.matmul(&ones));
+        let cast = flextensor::training::autocast(vs.device(), Kind::BFloat16, || {
+            assert_eq!(uncast.double_value(&[0, 0]), 2.0);
+            (&ones / 3).matmul(&ones)
+        });
+        (stack, [derived, uncast, cast.unwrap()])
+    });
+    let model = fixture.load(3 * MATRIX);
+    model.1.iter().zip(&fixture.plain.1).for_each(|(found, expected)| assert_same(found, expected));
+    let gradient = |(stack, derived): &(Stack, [Tensor; 3])| {
+        derived[0].square().sum(None).backward();
+        stack.layers[0].ws.grad()
+    };
+    assert_same(&gradient(&model), &gradient(&fixture.plain));
 }

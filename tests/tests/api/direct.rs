@@ -164,3 +164,14 @@ fn a_tensor_may_grow_and_stays_in_the_budget_if_it_was_there(device: Device) {
         assert_same(&model.0[2].shallow_clone().resize_([9, WIDTH]).narrow(0, 0, 3), &fixture.plain.0[2]);
     }
 }
+
+/// A GPU's tensors have no address, and all go through the entry hook. So do these.
+#[test]
+fn tensors_without_an_address_can_be_set_grown_and_made_sparse() {
+    alone(|| {
+        flextensor::__private::hide_addresses();
+        set_makes_a_tensor_a_view_of_another_whichever_is_managed(Device::Cpu);
+        sparse_tensors_may_be_built_from_managed_ones_and_added_to_them(Device::Cpu);
+        a_tensor_may_grow_and_stays_in_the_budget_if_it_was_there(Device::Cpu);
+    });
+}

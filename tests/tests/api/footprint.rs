@@ -187,6 +187,9 @@ fn under_an_automatic_budget_activations_get_their_room_from_the_weights(device:
         pass(&model);
         assert_eq!(activations.min().double_value(&[]), 2.0);
         assert!(model.runtime().report().counters.streamed_bytes > 0);
+        let weight_bytes = model.runtime().report().memory.weight_bytes;
+        model[0].shallow_clone().set_data(&model[0].to_kind(Kind::Half));
+        assert_eq!(model.runtime().report().memory.weight_bytes, weight_bytes - 2 * MIB);
         assert_fails(small.expand([1_i64 << 40], false).f_add(&small), &["memory"]);
         pass(&model);
     });

@@ -19,6 +19,8 @@ fn holdings(device: Device) -> [u64; 4] {
 
 #[track_caller]
 fn assert_flat(device: Device, warm_up: usize, rounds: usize, mut round: impl FnMut(usize)) {
+    // Other tests run meanwhile, and libtorch's threads spin while they wait for one that has no core.
+    tch::set_num_threads(1);
     (0..warm_up).for_each(&mut round);
     let before = holdings(device);
     (0..rounds).for_each(round);

@@ -198,7 +198,8 @@ fn label<'h>(holding: &'h Holding, groups: &mut FxHashMap<&'h str, u32>) -> Labe
     let label = Label {
         name: name.to_owned(),
         is_hidden: holding.is_unnamed || fields.peek().is_none(),
-        is_dormant: fields.peek().is_some() && fields.all(|(at, _)| at.by_rows),
+        // What has no name may be only what autograd has saved.
+        is_dormant: holding.is_unnamed || (fields.peek().is_some() && fields.all(|(at, _)| at.by_rows)),
         on_demand: holding.places.iter().any(|(at, _)| at.on_demand),
         group: is_in_layer.then(|| *groups.entry(module).or_insert(next_group)),
         ..Label::default()

@@ -2,7 +2,7 @@
 
 use super::filling::{Filling, covers};
 use crate::error::{Error, Result};
-use crate::sources::{Catalog, Home, Span, Spill, trim_heap};
+use crate::sources::{Catalog, HeapTrimmer, Home, Span, Spill};
 use crate::torch::deferred::{Stored, Values};
 use crate::torch::{Facts, Storage};
 use rustc_hash::FxHashMap;
@@ -23,8 +23,7 @@ pub struct Supplier {
     moved: Vec<(Tensor, Tensor)>,
     spill: Arc<Spill>,
     room: usize,
-    /// Bytes that have been spilled since freed memory last went back to the system.
-    untrimmed: usize,
+    trimmer: HeapTrimmer,
     spilled: FxHashMap<usize, (Storage, Home)>,
     /// A variable that was read although the checkpoint had nothing for it.
     unfilled: Option<String>,
@@ -33,7 +32,19 @@ pub struct Supplier {
 impl Supplier {
     pub fn new(vars: &VarStore, catalog: Rc<Catalog>, kind: Option<Kind>, spill: Arc<Spill>, room: usize) -> Self {
         let (variables, (index, indexed, moved, spilled, unfilled)) = (vars.variables_.clone(), Default::default());
-        Self { variables, catalog, kind, index, indexed, moved, spill, room, untrimmed: 0, spilled, unfilled }
+        Self {
+            variables,
+            catalog,
+            kind,
+            index,
+            indexed,
+            moved,
+            spill,
+            room,
+            trimmer: HeapTrimmer::default(),
+            spilled,
+            unfilled,
+        }
     }
 
     /// The homes of what has been spilled, by storage.
@@ -121,17 +132,12 @@ impl Values for Supplier {
 
     fn set_spilled(&mut self, storage: &Storage, is_spilled: bool) -> Result<()> {
         self.spilled.remove(&storage.identity());
-        // Freed tensors leave holes between the records of those that live, which `malloc` cannot fill again.
-        if self.untrimmed > self.room {
-            self.untrimmed = 0;
-            trim_heap();
-        }
         if is_spilled {
             let bytes = storage.bytes().f_to_device(Device::Cpu)?;
             // SAFETY: the tensor is contiguous, and outlives the write.
             let extent =
                 unsafe { self.spill.write_from(Span { address: bytes.data_ptr() as usize, len: bytes.numel() })? };
-            self.untrimmed += bytes.numel();
+            self.trimmer.note_freed(bytes.numel());
             self.spilled.insert(storage.identity(), (storage.clone(), Home::File(extent)));
         }
         Ok(())

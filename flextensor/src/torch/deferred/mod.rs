@@ -9,9 +9,10 @@ mod twister;
 
 pub use tape::{Stored, Tape, Values};
 
+use super::autocast;
 use super::call::Call;
 use super::mode::{self, Mode};
-use super::rule::{Class, Rule};
+use super::rule::{Class, ReadsPointers, Rule};
 use crate::error::{Error, Result};
 use std::cell::RefCell;
 
@@ -42,6 +43,19 @@ pub fn record<T>(values: Box<dyn Values>, construct: impl FnOnce() -> T) -> Resu
     let value = construct();
     with_tape(Tape::settle_draws)?;
     Ok((value, TAPE.take().expect("it was set above")))
+}
+
+/// Whether a call must go through autograd or autocast before it is recorded, which the operator hook then does.
+pub(super) fn is_recorded_later(call: &Call, rule: &Rule) -> bool {
+    if !rule.touches_memory() || rule.reads_pointers != ReadsPointers::Never {
+        return false;
+    }
+    let (mut is_pending, mut is_transformed) = (false, false);
+    call.arguments(|operand| {
+        is_pending |= with_tape(|tape| tape.is_pending(operand.storage_identity()));
+        is_transformed |= operand.tensor.requires_grad() || autocast::is_on(operand.tensor);
+    });
+    is_pending && is_transformed
 }
 
 /// Answers a call during construction. `run` runs it now, and says whether that succeeded.

@@ -113,7 +113,7 @@ impl Tape {
         self.draws.settle()
     }
 
-    fn is_pending(&self, storage: usize) -> bool {
+    pub(super) fn is_pending(&self, storage: usize) -> bool {
         self.touches.get(&storage).is_some_and(|touches| !touches.writers.is_empty())
     }
 
@@ -126,7 +126,7 @@ impl Tape {
         call.arguments(|operand| {
             let storage = operand.storage_identity();
             storages.push(storage);
-            can_wait &= !operand.is_managed();
+            can_wait &= !operand.is_managed() && !operand.is_borrowed();
             if writes(operand.index) {
                 written.push(storage);
                 can_wait &= operand.index == 0 && self.is_pending(storage);

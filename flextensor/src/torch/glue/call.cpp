@@ -1,14 +1,13 @@
 // Puts the hooks into libtorch's dispatcher, and runs or records the calls that they intercept.
 
-#include "glue.h"
+#include "stand_ins.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
-
-#include <span>
 
 using namespace flextensor;
 using Key = c10::DispatchKey;
@@ -16,11 +15,14 @@ using torch::jit::Stack;
 
 namespace {
 
+constexpr c10::DispatchKeySet BOTH{HOOK, ENTRY};
+
 struct Call {
     c10::OperatorHandle op;
     // Those that come after the hook's own.
     c10::DispatchKeySet keys;
     Stack* stack;
+    const c10::FunctionSchema& schema = op.schema();
     // If set, it runs in place of the next key's kernel.
     const c10::SafeKernelFunction* kernel = nullptr;
     std::exception_ptr error = nullptr;
@@ -40,14 +42,7 @@ struct Operand {
     c10::StorageImpl* storage;
     void* header;
     size_t start, end, storage_bytes;
-    bool requires_grad, is_half_precision;
-};
-
-struct Loan {
-    c10::StorageImpl* storage;
-    void* address;
-    bool is_written, is_whole, was_reshaped;
-    at::Tensor* grown;
+    bool requires_grad, is_half_precision, is_borrowed;
 };
 
 struct Traits {
@@ -61,43 +56,22 @@ struct Parameter {
     bool is_aliased, is_written, is_out;
 };
 
+enum Which { ARGUMENTS, OUR_ARGUMENTS, RESULTS };
+
 enum Outcome { SUCCEEDED, FAILED, OUT_OF_MEMORY };
 
 } // namespace
 
 extern "C" void flextensor_hook(Call*, const void* schema);
 extern "C" void flextensor_entry_hook(Call*, const void* schema);
-extern "C" bool flextensor_touches_memory(const c10::OperatorHandle*);
+extern "C" bool flextensor_needs_hook(const c10::OperatorHandle*);
 extern "C" void flextensor_replace(const at::Tensor* old, const at::Tensor* by);
 
 namespace {
 
-template <class F> void each_tensor(const c10::IValue& value, F&& f) {
-    if (value.isTensor()) {
-        f(value.toTensor());
-    } else if (value.isList()) {
-        for (auto& item : value.toListRef()) each_tensor(item, f);
-    }
-}
+std::span<c10::IValue> arguments(const Call* call) { return std::span(*call->stack).last(call->schema.arguments().size()); }
 
-template <class F> c10::IValue map_tensors(const c10::IValue& value, F&& f) {
-    if (value.isTensor()) return storage_of(value.toTensor()) ? c10::IValue(f(value.toTensor())) : value;
-    if (!value.isList()) return value;
-    auto list = value.toList().copy();
-    for (size_t i = 0; i < list.size(); i++) list.set(i, map_tensors(list.get(i), f));
-    return list;
-}
-
-// Replaces the tensors in a value that are `wanted`. A list is shared with the caller, so it is copied first.
-template <class P, class F> void replace_tensors(c10::IValue& value, P&& wanted, F&& f) {
-    bool any = false;
-    each_tensor(value, [&](const at::Tensor& tensor) { any |= wanted(tensor); });
-    if (any) value = map_tensors(value, [&](const at::Tensor& tensor) { return wanted(tensor) ? f(tensor) : tensor; });
-}
-
-std::span<c10::IValue> arguments(const Call* call) { return std::span(*call->stack).last(call->op.schema().arguments().size()); }
-
-std::span<c10::IValue> results(const Call* call) { return std::span(*call->stack).last(call->op.schema().returns().size()); }
+std::span<c10::IValue> results(const Call* call) { return std::span(*call->stack).last(call->schema.returns().size()); }
 
 void redispatch(Call* call, c10::DispatchKeySet hidden) {
     c10::impl::ExcludeDispatchKeyGuard guard(hidden);
@@ -106,7 +80,7 @@ void redispatch(Call* call, c10::DispatchKeySet hidden) {
 
 template <class F> Outcome attempt(Call* call, F&& f) noexcept {
     try {
-        call->error = nullptr;
+        if (call->error) call->error = nullptr;
         f();
         return SUCCEEDED;
     } catch (const std::exception& error) {
@@ -119,82 +93,25 @@ template <class F> Outcome attempt(Call* call, F&& f) noexcept {
     }
 }
 
-// The ordinary tensors that take the place of managed ones during one call.
-class StandIns {
-    struct Pair {
-        at::Tensor original, stand_in;
-        size_t loan;
-    };
-    std::span<Loan> loans;
-    c10::SmallVector<c10::Storage, 4> storages;
-    c10::SmallVector<Pair, 4> pairs;
-
-    size_t loan_of(const at::Tensor& original) const {
-        return std::ranges::find(loans, storage_of(original), &Loan::storage) - loans.begin();
+void describe(c10::TensorImpl& tensor, Managed& storage, Operand& operand) {
+    operand.header = storage.header;
+    operand.storage_bytes = storage.nbytes();
+    operand.requires_grad = tensor.autograd_meta() && tensor.autograd_meta()->requires_grad();
+    operand.is_half_precision = tensor.dtype() == at::kBFloat16 || tensor.dtype() == at::kHalf;
+    if (tensor.is_nested()) {
+        operand.end = operand.storage_bytes;
+    } else if (!tensor.is_empty()) {
+        auto& layout = tensor.sizes_and_strides();
+        int64_t first = tensor.storage_offset(), last = first;
+        for (size_t dim = 0; dim < layout.size(); dim++) last += (layout.size_at_unchecked(dim) - 1) * layout.stride_at_unchecked(dim);
+        operand.start = first * tensor.dtype().itemsize();
+        operand.end = (last + 1) * tensor.dtype().itemsize();
     }
-
-    size_t loan_under(const at::Tensor& stand_in) const {
-        return std::ranges::find(storages, storage_of(stand_in), &c10::Storage::unsafeGetStorageImpl) - storages.begin();
-    }
-
-    at::Tensor stand_in_for(const at::Tensor& original) {
-        for (auto& pair : pairs) if (pair.original.is_same(original)) return pair.stand_in;
-        size_t loan = loan_of(original);
-        auto keys = original.key_set().remove(HOOK).remove(ENTRY);
-        at::Tensor stand_in = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storages[loan]), keys, original.dtype());
-        stand_in.unsafeGetTensorImpl()->set_sizes_and_strides(original.sizes(), original.strides(), original.storage_offset());
-        if (original.requires_grad()) stand_in.set_requires_grad(true);
-        pairs.push_back({original, stand_in, loan});
-        return stand_in;
-    }
-
-    at::Tensor original_for(const at::Tensor& result) const {
-        for (auto& pair : pairs) if (pair.stand_in.is_same(result)) return pair.original;
-        return twin(result, loans[loan_under(result)].storage, result.dtype());
-    }
-
-  public:
-    StandIns(Call* call, std::span<Loan> loans) : loans(loans) {
-        for (auto& loan : loans) {
-            auto device = loan.storage->device();
-            bool may_grow = loan.is_written && loan.is_whole;
-            auto* allocator = may_grow ? c10::GetAllocator(device.type()) : nullptr;
-            storages.emplace_back(c10::Storage::use_byte_size_t(), loan.storage->nbytes(), c10::DataPtr(loan.address, device), allocator, may_grow);
-        }
-        auto is_lent = [&](const at::Tensor& tensor) { return loan_of(tensor) < loans.size(); };
-        for (auto& value : arguments(call)) replace_tensors(value, is_lent, [&](auto& tensor) { return stand_in_for(tensor); });
-    }
-
-    // Carries what the kernel did to the stand-ins over to the originals.
-    void finish(Call* call) {
-        auto is_stand_in = [&](const at::Tensor& tensor) { return loan_under(tensor) < loans.size(); };
-        for (auto& value : results(call)) replace_tensors(value, is_stand_in, [&](auto& tensor) { return original_for(tensor); });
-        for (auto& [original, stand_in, at] : pairs) {
-            auto& loan = loans[at];
-            if (!loan.is_written) continue;
-            bool has_moved = loan_under(stand_in) != at;
-            if (!has_moved && stand_in.sizes() == original.sizes() && stand_in.strides() == original.strides()) continue;
-            loan.was_reshaped = true;
-            if (has_moved) {
-                original.unsafeGetTensorImpl()->set_storage_keep_dtype(stand_in.storage());
-            } else if (!loan.grown && storages[at].data() != loan.address) {
-                loan.grown = new at::Tensor(stand_in);
-            }
-            original.unsafeGetTensorImpl()->set_sizes_and_strides(stand_in.sizes(), stand_in.strides(), stand_in.storage_offset());
-        }
-        pairs.clear();
-        // A stand-in that the kernel has kept would point at memory that is about to be used again.
-        for (size_t at = 0; at < loans.size(); at++) {
-            if (storages[at].use_count() == 1 || loans[at].grown) continue;
-            auto bytes = at::empty(0, at::TensorOptions(at::kByte).device(storages[at].device())).set_(storages[at]).clone();
-            ft_storage_take(storages[at].unsafeGetStorageImpl(), &bytes);
-        }
-    }
-};
+}
 
 template <Key KEY, void (*ANSWER)(Call*, const void*)> void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     Call call{op, keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, KEY), stack};
-    ANSWER(&call, &op.schema());
+    ANSWER(&call, &call.schema);
     if (call.error) std::rethrow_exception(call.error);
 }
 
@@ -206,16 +123,24 @@ struct OtherLayout final : c10::OperatorKernel {
 
     void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
         if (!keys.has(HOOK)) return kernel.callBoxed(op, keys, stack);
-        Call call{op, keys.remove(HOOK), stack, &kernel};
-        flextensor_hook(&call, &op.schema());
+        Call call{op, keys.remove(HOOK), stack, op.schema(), &kernel};
+        flextensor_hook(&call, &call.schema);
         if (call.error) std::rethrow_exception(call.error);
     }
 };
 
 // `set_` with a storage is how a tensor comes onto one of ours without passing any hook.
 void set_storage(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    auto arguments = std::span(*stack).last(op.schema().arguments().size());
+    auto self = arguments[0].toTensor();
+    auto old = self.unsafeGetTensorImpl()->unsafe_storage(), source = arguments[1].toStorage();
+    // The kernel would compare the pointers of two storages, and ours may have none.
+    bool moves_first = old && (ours(old.unsafeGetStorageImpl()) || ours(source.unsafeGetStorageImpl())) && old.device() == source.device();
+    if (moves_first) self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(source));
+    auto undo = c10::make_scope_exit([&] { if (moves_first) self.unsafeGetTensorImpl()->set_storage_keep_dtype(old); });
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, Key::BackendSelect), stack);
-    add_keys(stack->back().toTensor());
+    undo.release();
+    add_keys(self);
 }
 
 // `set_data` is no operator, but asks this one first.
@@ -230,15 +155,15 @@ void register_hook(const c10::OperatorHandle& op) {
         new c10::RegistrationHandleRAII(std::move(handle));
     };
     auto has = [&](std::initializer_list<Key> keys) { return std::ranges::any_of(keys, [&](Key key) { return op.hasKernelForDispatchKey(key); }); };
-    bool touches_memory = flextensor_touches_memory(&op);
+    bool needs_hook = flextensor_needs_hook(&op);
     for (Key key : {Key::SparseCPU, Key::SparseCUDA, Key::SparseCsrCPU, Key::SparseCsrCUDA, Key::MkldnnCPU, Key::NestedTensorCPU, Key::NestedTensorCUDA}) {
-        if (touches_memory && has({key})) add(key, c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<OtherLayout>(op.getComputedKernelForDispatchKey(key))));
+        if (needs_hook && has({key})) add(key, c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<OtherLayout>(op.getComputedKernelForDispatchKey(key))));
     }
     // The key counts as a backend, so a composite kernel would win over its fallback. A purely implicit one is welcome
     // to: it calls other operators.
     if (!has({Key::CPU, Key::CUDA, Key::QuantizedCPU, Key::CompositeExplicitAutograd, Key::CompositeExplicitAutogradNonFunctional})) return;
     // BackendSelect's kernels compute keys without regard to those that fall through.
-    bool is_hooked = touches_memory || has({Key::BackendSelect});
+    bool is_hooked = needs_hook || has({Key::BackendSelect});
     add(HOOK, is_hooked ? c10::KernelFunction::makeFromBoxedFunction<&intercept<HOOK, flextensor_hook>>() : c10::KernelFunction::makeFallthrough());
 }
 
@@ -293,26 +218,16 @@ bool ft_call_is_set(const Call* call, size_t index) noexcept {
     return value.isBool() ? value.toBool() : !value.isNone();
 }
 
-void ft_call_tensors(const Call* call, bool of_results, void (*callback)(void*, const Operand*), void* context) noexcept {
-    auto values = of_results ? results(call) : arguments(call);
+void ft_call_tensors(const Call* call, Which which, void (*callback)(void*, const Operand*), void* context) noexcept {
+    auto values = which == RESULTS ? results(call) : arguments(call);
     for (size_t index = 0; index < values.size(); index++) {
         each_tensor(values[index], [&](const at::Tensor& tensor) {
-            Operand operand{index, &tensor, storage_of(tensor), nullptr, 0, 0, 0, false, false};
-            if (auto* managed = ours(operand.storage)) {
-                operand.header = managed->header;
-                operand.storage_bytes = managed->nbytes();
-                operand.requires_grad = tensor.requires_grad();
-                operand.is_half_precision = tensor.scalar_type() == at::kBFloat16 || tensor.scalar_type() == at::kHalf;
-                if (tensor.is_nested()) {
-                    operand.end = operand.storage_bytes;
-                } else if (tensor.numel() > 0) {
-                    int64_t last = tensor.storage_offset();
-                    for (int64_t dim = 0; dim < tensor.dim(); dim++) last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
-                    operand.start = tensor.storage_offset() * tensor.itemsize();
-                    operand.end = (last + 1) * tensor.itemsize();
-                }
-            }
-            if (operand.storage) callback(context, &operand);
+            auto* storage = storage_of(tensor);
+            auto* managed = ours(storage);
+            if (!storage || (!managed && which == OUR_ARGUMENTS)) return;
+            Operand operand{index, &tensor, storage, nullptr, 0, 0, 0, false, false, !storage->resizable()};
+            if (managed) describe(*tensor.unsafeGetTensorImpl(), *managed, operand);
+            callback(context, &operand);
         });
     }
 }
@@ -343,15 +258,20 @@ Outcome ft_call_run(Call* call, bool hides_inner_entries, bool may_repeat) noexc
 
 Outcome ft_call_run_on_stand_ins(Call* call, Loan* loans, size_t count) noexcept {
     return attempt(call, [&] {
-        StandIns stand_ins(call, std::span(loans, count));
-        redispatch(call, c10::DispatchKeySet({HOOK, ENTRY}));
-        stand_ins.finish(call);
+        if (StandIns::are_needless(std::span(loans, count))) {
+            redispatch(call, BOTH);
+            for (auto& result : results(call)) each_tensor(result, add_keys);
+            return;
+        }
+        StandIns stand_ins(arguments(call), std::span(loans, count));
+        redispatch(call, BOTH);
+        stand_ins.finish(results(call));
     });
 }
 
 void ft_call_return(Call* call, const at::Tensor* result) noexcept {
     torch::jit::drop(*call->stack, arguments(call).size());
-    call->stack->insert(call->stack->end(), call->op.schema().returns().size(), result ? *result : at::Tensor());
+    call->stack->insert(call->stack->end(), call->schema.returns().size(), result ? *result : at::Tensor());
 }
 
 void ft_call_fail(Call* call, const char* text, size_t length) noexcept {
@@ -361,7 +281,7 @@ void ft_call_fail(Call* call, const char* text, size_t length) noexcept {
 Recording* ft_call_record(Call* call, bool in_place) noexcept {
     auto recording = std::make_unique<Recording>(Recording{call->op, {}, {}});
     const char* failure = guarded([&] {
-        c10::impl::ExcludeDispatchKeyGuard guard(ENTRY);
+        c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset.add(ENTRY));
         at::NoGradGuard no_grad;
         auto given = arguments(call);
         Stack results;
@@ -370,7 +290,7 @@ Recording* ft_call_record(Call* call, bool in_place) noexcept {
             recording->arguments.push_back(map_tensors(value, [](auto& t) { return twin(t, storage_of(t), t.dtype()); }));
         }
         if (in_place) {
-            TORCH_CHECK(call->op.schema().returns().size() == 1 && given[0].isTensor());
+            TORCH_CHECK(call->schema.returns().size() == 1 && given[0].isTensor());
             results.push_back(given[0]);
         } else {
             for (auto& value : given) {
@@ -402,7 +322,7 @@ Recording* ft_call_record(Call* call, bool in_place) noexcept {
 
 const char* ft_recording_replay(Recording* recording, const at::Tensor* target, const at::Generator* generator) noexcept {
     return guarded([&] {
-        c10::impl::ExcludeDispatchKeyGuard guard(ENTRY);
+        c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset.add(ENTRY));
         at::NoGradGuard no_grad;
         auto stack = recording->arguments;
         if (target) stack.front() = *target;
