@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Print the name and path of each program and shared library in cargo's JSON messages, which are read from the input."""
+"""Print the name and path of each program and shared library in cargo's JSON messages on the input."""
 
 import json
 import sys

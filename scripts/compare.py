@@ -98,7 +98,9 @@ def run(case: Case, args: argparse.Namespace, cache: str) -> Figures | None:
         print(done.stderr[-1500:], file=sys.stderr)
         return sys.exit(f"failed: {' '.join(command)}") if is_ours else None
     figures: Figures = json.loads(done.stdout.splitlines()[-1])
-    brief = {key: figures.get(key) for key in ("token_ms", "prefill_s", "first_token_s", "peak_gpu_bytes", "logits_hash")}
+    brief = {
+        key: figures.get(key) for key in ("token_ms", "prefill_s", "first_token_s", "peak_gpu_bytes", "logits_hash")
+    }
     seconds = time.perf_counter() - began
     print(f"{case} at {case.share or 1:.0%}, in {seconds:.0f} s: {brief}", file=sys.stderr, flush=True)
     if args.log:
@@ -125,9 +127,7 @@ def print_table(results: dict[Case, list[Figures]], weights: int, rates: list[fl
 
     rate, reference, all_same = statistics.median(rates), results[Case("none")][0], True
     step = "token" if is_decoding else "prefill"
-    print(
-        f"\n{weights / 1e9:.2f} GB of weights, {args.prompt_tokens} prompt tokens; link {rate / 1e9:.1f} GB/s\n"
-    )
+    print(f"\n{weights / 1e9:.2f} GB of weights, {args.prompt_tokens} prompt tokens; link {rate / 1e9:.1f} GB/s\n")
     print(f"| Budget | System | ms a {step} | Floor | Waiting | Over best peer | First token, s | Peak, GB | Result |")
     print("|---|---|---|---|---|---|---|---|---|")
     for case, runs in results.items():
@@ -182,7 +182,9 @@ def main() -> None:
     parser.add_argument("--prefills", type=int, default=1)
     parser.add_argument("--read-rate", type=float, help="simulate a disk of this many bytes a second for our runs")
     parser.add_argument("--log", type=Path, help="append every run's figures to this file")
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="give up on the runs that take longer in all")
+    parser.add_argument(
+        "--seconds", type=float, default=float("inf"), help="give up on the runs that take longer in all"
+    )
     args = parser.parse_args()
     args.deadline = time.monotonic() + args.seconds
     if not Path(args.model).exists():

@@ -218,8 +218,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="OPERATOR")
     parser.add_argument("--samples", type=int, default=1000, help="the most for one operator, spread over all it has")
     parser.add_argument("--repeats", type=int, default=30, help="plain runs in which a difference must not show")
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long, with the counts so far")
-    parser.add_argument("--no-addresses", action="store_true", help="on the CPU, leave tensors without pointers, as on a GPU")
+    parser.add_argument(
+        "--seconds", type=float, default=float("inf"), help="stop after this long, with the counts so far"
+    )
+    parser.add_argument(
+        "--no-addresses", action="store_true", help="on the CPU, leave tensors without pointers, as on a GPU"
+    )
     parser.add_argument("--worker", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker is not None:

@@ -4,7 +4,7 @@
 
 use flextensor::__private::codec::{self, Isa, Layout};
 use flextensor::__private::time_gpu_unpacking;
-use flextensor_tests::{bytes_of, gpu, median_seconds};
+use flextensor_tests::{bytes_of, median_seconds};
 use tch::{Kind, Tensor};
 
 const FORMS: [(&str, Layout, Kind, Kind); 4] = [

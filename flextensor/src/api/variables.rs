@@ -24,11 +24,12 @@ impl Variables {
     /// If a weight cannot be read, or the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), TchError> {
         let path = path.as_ref();
-        Ok(if path.extension().is_some_and(|extension| extension == "safetensors") {
-            model::save(&Inventory::of_tensors(&self.store), path)?
-        } else {
-            model::save_archive(&self.store, self.runtime.engine(), path)?
-        })
+        let is_safetensors = path.extension().is_some_and(|extension| extension == "safetensors");
+        let saved = match is_safetensors {
+            true => model::save(&Inventory::of_tensors(&self.store), path),
+            false => model::save_archive(&self.store, self.runtime.engine(), path),
+        };
+        saved.map_err(Into::into)
     }
 }
 

@@ -163,13 +163,17 @@ impl Uses {
     }
 }
 
-/// Adds what an operator does with another view of the same storage.
-fn merge(access: &mut Access, other: Access) {
-    let hull = |a: Range<usize>, b: Range<usize>| match (a.is_empty(), b.is_empty()) {
+/// The smallest range that has both.
+fn hull(a: Range<usize>, b: Range<usize>) -> Range<usize> {
+    match (a.is_empty(), b.is_empty()) {
         (true, _) => b,
         (_, true) => a,
         _ => a.start.min(b.start)..a.end.max(b.end),
-    };
+    }
+}
+
+/// Adds what an operator does with another view of the same storage.
+fn merge(access: &mut Access, other: Access) {
     access.needed = hull(access.needed.clone(), other.needed);
     access.written = access.written.take().into_iter().chain(other.written).reduce(hull);
     access.trains |= other.trains;

@@ -127,7 +127,8 @@ impl Rule {
             _ => Class::Computes,
         };
         let reads_pointers = match name {
-            "tensor_split" | "ctc_loss" | "max_pool1d" | "_sparse_mm" | "_lazy_clone" => ReadsPointers::Always,
+            "ctc_loss" | "max_pool1d" | "quantile" | "nanquantile" | "_sparse_mm" => ReadsPointers::Always,
+            "tensor_split" if on_any_device != 0 => ReadsPointers::Always,
             "lstm" | "gru" | "rnn_tanh" | "rnn_relu" => ReadsPointers::OfViews,
             _ if builds_sparse => ReadsPointers::Always,
             _ => ReadsPointers::Never,

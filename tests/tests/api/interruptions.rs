@@ -72,9 +72,9 @@ fn a_process_may_exit_while_weights_are_being_converted() {
     (0..4).for_each(|_| assert!(spawn(fixture.path().to_str().unwrap()).wait().unwrap().success()));
 }
 
-/// Writes checkpoints, profiles and caches for ever.
+/// Writes checkpoints, profiles and caches, until it is killed.
 fn write_everything(folder: &Path, construct: impl Fn(&nn::Path) -> Vec<Tensor>) {
-    for round in 0.. {
+    for round in 0..1000 {
         let config = config(CPU, 4 * MATRIX).max_read_rate(200_000_000).profile_storage_dir(folder);
         let runtime = Runtime::new(config.cache_dir(folder.join(format!("cache{round}")))).unwrap();
         let model = runtime.load(folder.join("model.safetensors"), &construct).unwrap();

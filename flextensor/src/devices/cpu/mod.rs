@@ -48,8 +48,14 @@ pub struct Cpu {
     bundler: Bundler,
     spill: Arc<Spill>,
     arena: Arena,
-    /// The files that direct reads may go to, by their address, and when their pages were last dropped.
-    viewed: Mutex<(FxHashMap<usize, Weak<DataFile>>, Option<Instant>)>,
+    viewed: Mutex<Viewed>,
+}
+
+/// The files that direct reads may go to, by their address, and when their pages were last dropped.
+#[derive(Default)]
+struct Viewed {
+    files: FxHashMap<usize, Weak<DataFile>>,
+    trimmed: Option<Instant>,
 }
 
 impl Buffer for Block {
@@ -87,7 +93,7 @@ impl Cpu {
     }
 
     fn view(&self, Extent { file, offset, .. }: &Extent, len: usize) -> Option<usize> {
-        self.viewed.lock().0.entry(Arc::as_ptr(file).addr()).or_insert_with(|| Arc::downgrade(file));
+        self.viewed.lock().files.entry(Arc::as_ptr(file).addr()).or_insert_with(|| Arc::downgrade(file));
         file.address(*offset, len)
     }
 }
@@ -201,13 +207,13 @@ impl Device for Cpu {
 
     fn trim(&self) {
         self.arena.trim();
-        self.viewed.lock().1 = None;
+        self.viewed.lock().trimmed = None;
         self.trim_views();
         trim_heap();
     }
 
     fn trim_views(&self) {
-        let (files, trimmed) = &mut *self.viewed.lock();
+        let Viewed { files, trimmed } = &mut *self.viewed.lock();
         if trimmed.is_none_or(|trimmed| trimmed.elapsed() >= TRIM_INTERVAL) {
             files.retain(|_, file| file.upgrade().inspect(|file| file.trim_views()).is_some());
             *trimmed = Some(Instant::now());
