@@ -42,7 +42,7 @@ impl PartialFile {
 
     /// Gives the file its name.
     pub fn persist(self) -> io::Result<File> {
-        let unnamed = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+        let unnamed = descriptor_path(&self.file);
         let link = |name: &Path| Ok(rustix::fs::linkat(CWD, &unnamed, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
         let name = match self.name {
             Some(name) => Some(name),
@@ -57,6 +57,11 @@ impl PartialFile {
         let _ = self.file.unlock();
         Ok(self.file)
     }
+}
+
+/// A path to an open file, even if it has no name.
+pub fn descriptor_path(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 fn folder_of(path: &Path) -> &Path {

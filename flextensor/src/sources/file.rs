@@ -4,6 +4,7 @@ use super::mapping::Mapping;
 use super::memory::PAGE;
 use super::version::Version;
 use super::watch::{ReadLease, Watched};
+use crate::atomic::descriptor_path;
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
 use parking_lot::RwLock;
@@ -12,11 +13,10 @@ use rustix::process::{Resource, getrlimit};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Seek};
 use std::num::NonZero;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 /// A file that grows is mapped in views of at least this size.
@@ -61,6 +61,8 @@ pub struct DataFile {
     path: PathBuf,
     is_direct: AtomicBool,
     keeps_pages: bool,
+    /// The same file without direct I/O, once `write_soon` has been called.
+    buffered: OnceLock<Option<File>>,
     throttle: Option<Arc<Throttle>>,
     /// `None` for a file that only we write.
     opened: Option<Version>,
@@ -111,7 +113,15 @@ impl DataFile {
     pub fn private(file: File, path: &Path, caching: Caching, throttle: Option<Arc<Throttle>>) -> Self {
         let source = RwLock::new(Source { file, version: None, name: None, lease: None, views: Vec::new() });
         let (is_direct, keeps_pages) = (AtomicBool::new(false), caching == Caching::Keep);
-        let this = Self { source, path: path.to_owned(), is_direct, keeps_pages, throttle, opened: None };
+        let this = Self {
+            source,
+            path: path.to_owned(),
+            is_direct,
+            keeps_pages,
+            buffered: OnceLock::new(),
+            throttle,
+            opened: None,
+        };
         this.set_direct(&this.source.read().file, caching == Caching::Bypass);
         this
     }
@@ -275,6 +285,15 @@ impl DataFile {
         Ok(())
     }
 
+    /// Like `write`, but does not wait for the disk. The next read of those pages does, and drops them from the page cache.
+    pub fn write_soon(&self, offset: u64, pages: &[u8]) -> Result<()> {
+        let reopen = || File::options().write(true).open(descriptor_path(&self.source.read().file)).ok();
+        match self.buffered.get_or_init(reopen) {
+            Some(file) => file.write_all_at(pages, offset).map_err(Error::io("write", &self.path)),
+            None => self.write(offset, pages),
+        }
+    }
+
     /// Gives the disk a range back, where the file system can.
     pub fn free(&self, offset: u64, len: u64) {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
@@ -282,7 +301,7 @@ impl DataFile {
     }
 
     fn drop_cached(&self, file: &File, offset: u64, len: usize) {
-        if !self.is_direct() && !self.keeps_pages {
+        if (!self.is_direct() || self.buffered.get().is_some()) && !self.keeps_pages {
             let start = offset / PAGE as u64 * PAGE as u64;
             let len = (offset + len as u64).next_multiple_of(PAGE as u64) - start;
             let _ = rustix::fs::fadvise(file, start, NonZero::new(len), Advice::DontNeed);
@@ -302,7 +321,7 @@ impl Watched for DataFile {
 
 /// Where an open file is now.
 fn name_of(file: &File) -> Option<PathBuf> {
-    fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+    fs::read_link(descriptor_path(file)).ok()
 }
 
 fn read_at_least(

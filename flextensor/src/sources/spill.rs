@@ -15,6 +15,8 @@ use std::sync::Arc;
 const TMPFS: u64 = 0x0102_1994;
 const RAMFS: u64 = 0x8584_58f6;
 const CHUNK: usize = 4 << 20;
+/// Smaller changes, such as a row of a cache, may come by the thousand, and do not each wait for the disk.
+const SMALLEST_AWAITED: usize = 64 << 10;
 
 /// Supplies the bytes to be written in pieces, given where each starts.
 pub type Fill<'a> = &'a mut dyn FnMut(usize, &mut [u8]) -> Result<()>;
@@ -93,7 +95,7 @@ impl Spill {
             }
         };
         let reservation = file.reserve(len.next_multiple_of(PAGE).next_power_of_two() as u64);
-        write_pages(&reservation, 0..len, buffer, fill)?;
+        write_pages(&reservation, 0..len, buffer, fill, DataFile::write)?;
         let extent = Extent::new(file.data.clone(), reservation.offset);
         Ok(Extent { reservation: Some(Arc::new(reservation)), ..extent })
     }
@@ -121,8 +123,9 @@ impl Spill {
             return Ok(false);
         };
         let pages = bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE).min(from.len);
+        let write = if pages.len() < SMALLEST_AWAITED { DataFile::write_soon } else { DataFile::write };
         // SAFETY: passed on to the caller.
-        write_pages(reservation, pages, buffer, &mut unsafe { copy_of(from) }).map(|()| true)
+        write_pages(reservation, pages, buffer, &mut unsafe { copy_of(from) }, write).map(|()| true)
     }
 }
 
@@ -138,11 +141,17 @@ unsafe fn copy_of(from: Span) -> impl FnMut(usize, &mut [u8]) -> Result<()> {
 }
 
 /// `bytes` starts on a page.
-fn write_pages(to: &Reservation, bytes: Range<usize>, buffer: &mut Memory, fill: Fill) -> Result<()> {
+fn write_pages(
+    to: &Reservation,
+    bytes: Range<usize>,
+    buffer: &mut Memory,
+    fill: Fill,
+    write: fn(&DataFile, u64, &[u8]) -> Result<()>,
+) -> Result<()> {
     bytes.clone().step_by(CHUNK).try_for_each(|start| {
         let piece = CHUNK.min(bytes.end - start);
         fill(start, &mut buffer.as_mut()[..piece])?;
-        to.file.data.write(to.offset + start as u64, &buffer.as_mut()[..piece.next_multiple_of(PAGE)])
+        write(&to.file.data, to.offset + start as u64, &buffer.as_mut()[..piece.next_multiple_of(PAGE)])
     })
 }
 

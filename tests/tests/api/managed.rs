@@ -177,3 +177,15 @@ fn keeping_an_opaque_model_resident_reaches_its_variables_or_says_why_not(device
     assert_fails(runtime.keep_resident(&*kept), &["hides its tensors", "`Offloaded`"]);
     assert_fails(runtime.release(&*kept), &["hides its tensors"]);
 }
+
+#[test]
+fn writing_a_row_of_a_streamed_tensor_spills_only_that_row() {
+    let runtime = runtime(Device::Cpu, MATRIX * 3 / 2);
+    let (caches, plain) = ([(); 3].map(|()| Tensor::zeros([WIDTH, WIDTH], tch::kind::FLOAT_CPU)), matrix(Device::Cpu));
+    runtime.manage(&caches).unwrap();
+    let before = runtime.report().counters.spilled_bytes;
+    (0..WIDTH).for_each(|row| caches.iter().for_each(|cache| cache.get(row).copy_(&plain.get(row))));
+    caches.iter().for_each(|cache| assert!(read_directly(cache) == bytes_of(&plain) && cache.equal(&plain)));
+    assert!(runtime.report().counters.spilled_bytes - before <= 6 * MATRIX);
+    assert_streamed(&runtime);
+}

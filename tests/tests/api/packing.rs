@@ -1,5 +1,6 @@
 //! Packed weights give the same bits. Slow reads make the planner choose them.
 
+use flextensor::report::Memory;
 use flextensor::{Budget, Config, Offloaded};
 use flextensor_tests::*;
 use std::fs;
@@ -32,13 +33,19 @@ fn slow(device: Device, share: f64) -> Config {
         .max_read_rate(100_000_000)
 }
 
-/// Runs passes, all of them right, until the plan packs, and then some more.
-fn run_until_packed(model: &Offloaded<Matrices>, plain: &Matrices) {
-    let (expected, began) = (forward(plain), Instant::now());
-    while model.runtime().report().memory.packed_weight_bytes == 0 {
+/// Runs passes, all of them right, until the plan is as wanted.
+fn run_until(model: &Offloaded<Matrices>, expected: &Tensor, is_wanted: impl Fn(Memory) -> bool) {
+    let began = Instant::now();
+    while !is_wanted(model.runtime().report().memory) {
         assert!(began.elapsed() < Duration::from_secs(40), "it never packed:\n{}", model.runtime().report());
-        assert_same(&forward(model), &expected);
+        assert_same(&forward(model), expected);
     }
+}
+
+/// The same until the plan packs, and then some more.
+fn run_until_packed(model: &Offloaded<Matrices>, plain: &Matrices) {
+    let expected = forward(plain);
+    run_until(model, &expected, |memory| memory.packed_weight_bytes > 0);
     (0..3).for_each(|_| assert_same(&forward(model), &expected));
     assert_streamed(model.runtime());
 }
@@ -147,9 +154,8 @@ fn a_cache_that_is_changed_during_a_run_is_no_longer_read() {
     let fixture = Fixture::new(Device::Cpu, matrices(Kind::BFloat16, Kind::BFloat16));
     let cache = fixture.folder.path().join("cache");
     let model = fixture.load_with(slow(Device::Cpu, 0.3).max_read_rate(30_000_000).cache_dir(&cache)).unwrap();
-    run_until_packed(&model, &fixture.plain);
-    let memory = model.runtime().report().memory;
-    assert!(memory.packed_weight_bytes > memory.resident_weight_bytes, "nothing streams from the cache: {memory:?}");
+    // Some packed weights then stream, which they can do only from the cache.
+    run_until(&model, &forward(&fixture.plain), |memory| memory.packed_weight_bytes > memory.resident_weight_bytes);
     for path in fs::read_dir(&cache).unwrap().map(|entry| entry.unwrap().path()) {
         let mut bytes = fs::read(&path).unwrap();
         bytes[1000] ^= 0x40;
