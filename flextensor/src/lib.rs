@@ -47,6 +47,7 @@ mod patterns;
 mod planner;
 mod profile;
 pub mod report;
+mod residency;
 mod sources;
 mod sync;
 mod text;
@@ -209,7 +210,7 @@ macro_rules! patterns {
 pub mod __private {
     pub use crate::api::annotate::Site;
     pub mod codec {
-        pub use crate::codec::{Isa, Layout, PIECE, Survey, decode, encode_piece, encode_whole};
+        pub use crate::codec::{Isa, Layout, PIECE, Scan, decode, encode_piece, encode_whole};
     }
     pub use crate::devices::cuda::time_gpu_unpacking;
     pub use crate::devices::{hide_addresses, poison_evicted_memory};

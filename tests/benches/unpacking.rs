@@ -16,7 +16,7 @@ const FORMS: [(&str, Layout, Kind, Kind); 4] = [
 
 fn main() {
     println!(
-        "| Weights, 32 MiB of random normal | Ratio | On | Decoding, GB/s of output | Survey and encoding, GB/s |\n|---|---|---|---|---|"
+        "| Weights, 32 MiB of random normal | Ratio | On | Decoding, GB/s of output | Scan and encoding, GB/s |\n|---|---|---|---|---|"
     );
     for (name, layout, precision, kind) in FORMS {
         let random = |bytes: usize| {
@@ -29,9 +29,9 @@ fn main() {
             (packed.len() as f64 / raw.len() as f64, raw.len() as f64 / 1e9, vec![1; raw.len()]);
         for isa in Isa::available() {
             let encoding = median_seconds(9, || {
-                let mut survey = codec::Survey::new(isa, layout);
-                raw.chunks(codec::PIECE).for_each(|piece| survey.add(piece));
-                let shape = survey.finish().unwrap();
+                let mut scan = codec::Scan::new(isa, layout);
+                raw.chunks(codec::PIECE).for_each(|piece| scan.add(piece));
+                let shape = scan.finish().unwrap();
                 for (index, piece) in raw.chunks(codec::PIECE).enumerate() {
                     codec::encode_piece(isa, &shape, index, piece, &mut |at, len, fill| {
                         fill(&mut packed[at..at + len])

@@ -66,7 +66,7 @@ impl Runtime {
             Some((self.engine().id_of(&holding.views[0])?, Storage::of(&holding.views[0])?.bytes()))
         });
         let (ids, storages): (Vec<_>, _) = ours.unzip();
-        self.engine().keep_resident(&ids)?;
+        self.engine().controller()?.keep_resident(&ids)?;
         Ok(Resident { runtime: self.clone(), storages })
     }
 
@@ -87,7 +87,8 @@ impl Drop for Resident {
     fn drop(&mut self) {
         // Some may have been released meanwhile.
         let engine = self.runtime.engine();
-        engine.let_stream(&self.storages.iter().filter_map(|storage| engine.id_of(storage)).collect::<Vec<_>>());
+        let ids: Vec<_> = self.storages.iter().filter_map(|storage| engine.id_of(storage)).collect();
+        engine.controller().into_iter().for_each(|controller| controller.let_stream(&ids));
     }
 }
 

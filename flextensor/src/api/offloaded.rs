@@ -68,7 +68,7 @@ impl Runtime {
         }
         self.check_patterns(&inventory)?;
         if self.is_enabled() {
-            self.adopter().adopt(&inventory, Default::default(), &mut findings)?;
+            self.adopter().adopt::<M>(&inventory, Default::default(), &mut findings)?;
         } else {
             model::release(&inventory, self.device())?;
         }

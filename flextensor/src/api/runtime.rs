@@ -3,7 +3,7 @@
 use super::config::{Budget, Config, device_name};
 use super::model::{self, Adopter, Findings, Inventory};
 use crate::devices::{self, Cpu, Cuda, cuda, host_memory};
-use crate::engine::{Engine, Limit, Settings, Sharing};
+use crate::engine::{Controller, Engine, Limit, Settings, Sharing};
 use crate::error::{Error, Result};
 use crate::report::{Curve, Forecast, Report, Timeline};
 use crate::sources::{Cache, Caching, DataFile, Spill, Throttle};
@@ -16,6 +16,8 @@ use tch::Device;
 
 /// By default, this share of the host's free memory may be page-locked to feed a GPU.
 const HOST_SHARE: f64 = 0.8;
+/// The first pass loads, the second is typical, and the third shows that the second has ended.
+const WARM_UP_PASSES: usize = 3;
 
 /// One device and one budget, for any number of models. Clones are handles to the same runtime.
 ///
@@ -99,7 +101,8 @@ impl Runtime {
         };
         let engine = Engine::new(driver, settings)?;
         let cache_note = cache_failure.map(|error| format!("packed weights are not cached: {}", error.in_full()));
-        fallback.into_iter().chain(cache_note).for_each(|note| engine.note(note));
+        let controller = engine.controller()?;
+        fallback.into_iter().chain(cache_note).for_each(|note| controller.note(note));
         Ok(Self(Arc::new(Shared { engine, device, config, caching, throttle, spill, findings: Arc::default() })))
     }
 
@@ -161,32 +164,61 @@ impl Runtime {
         self.0.device
     }
 
-    /// Changes the budget of live models. What no longer fits is freed before this returns.
+    /// Changes the budget of live models. What no longer fits is freed before this returns, and what now fits begins to load.
     ///
     /// # Errors
     ///
     /// If the budget is too small, or weights that must leave the device cannot be stored. The old budget then stands.
     pub fn set_budget(&self, budget: Budget) -> Result<()> {
-        self.0.engine.set_budget(limit(budget, self.0.engine.device())?)
+        self.0.engine.controller()?.set_budget(limit(budget, self.0.engine.device())?)
     }
 
-    /// What a budget of this many bytes would cost, without running anything.
+    /// Brings the models to their full speed: runs `pass` a few times to measure it, then plans, packs and loads.
+    ///
+    /// `pass` should be like the real work, such as one whole request. With `|| ()`, what is known already is used.
+    ///
+    /// ```
+    /// # use tch::{Tensor, nn};
+    /// # let vars = nn::VarStore::new(tch::Device::Cpu);
+    /// # let config = flextensor::Config::new().device(tch::Device::Cpu);
+    /// # let model = flextensor::offload(nn::linear(vars.root(), 4, 4, Default::default()), config)?;
+    /// let x = Tensor::ones([1, 4], tch::kind::FLOAT_CPU);
+    /// model.runtime().warm_up(|| x.apply(&*model))?;
+    /// # Ok::<(), flextensor::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If a weight cannot be read or stored, or the device is full.
+    pub fn warm_up<T>(&self, mut pass: impl FnMut() -> T) -> Result<()> {
+        (0..WARM_UP_PASSES).for_each(|_| drop(pass()));
+        self.0.engine.controller()?.warm_up()?;
+        // This one allocates the ring, and leaves it filled for the next.
+        drop(pass());
+        Ok(())
+    }
+
+    /// What a budget would cost, without running anything. A plain number is one of bytes.
     ///
     /// # Errors
     ///
     /// If the budget is too small.
-    pub fn forecast(&self, budget_bytes: u64) -> Result<Forecast> {
-        self.0.engine.forecast(budget_bytes)
+    pub fn forecast(&self, budget: impl Into<Budget>) -> Result<Forecast> {
+        self.0.engine.controller()?.forecast(limit(budget.into(), self.0.engine.device())?)
     }
 
     /// Forecasts over the whole range of budgets.
     pub fn curve(&self) -> Curve {
-        self.0.engine.curve()
+        self.0.engine.controller().map(Controller::curve).unwrap_or_default()
     }
 
     /// Where the memory and the time went.
     pub fn report(&self) -> Report {
-        let mut report = self.0.engine.report(device_name(self.0.device));
+        let device = device_name(self.0.device);
+        let mut report = match self.0.engine.controller() {
+            Ok(controller) => controller.report(device),
+            Err(error) => return Report { device, verdict: error.to_string(), ..Report::default() },
+        };
         for findings in self.0.findings.lock().iter().filter_map(Weak::upgrade) {
             report.unmanaged.extend(findings.unmanaged.iter().cloned());
             report.unused.extend(findings.unused.iter().cloned());
@@ -197,22 +229,22 @@ impl Runtime {
 
     /// The latest timed passes, for a trace viewer.
     pub fn timeline(&self) -> Timeline {
-        self.0.engine.timeline()
+        self.0.engine.controller().map(Controller::timeline).unwrap_or_default()
     }
 
     /// Stops timing passes and changing the plan, as around a warm-up that is unlike the real work.
     pub fn pause_profiling(&self) {
-        self.0.engine.pause_profiling(true);
+        self.0.engine.controller().into_iter().for_each(|controller| controller.pause_profiling(true));
     }
 
     /// Undoes [`pause_profiling`](Self::pause_profiling).
     pub fn resume_profiling(&self) {
-        self.0.engine.pause_profiling(false);
+        self.0.engine.controller().into_iter().for_each(|controller| controller.pause_profiling(false));
     }
 
     /// Forgets the measurements, and times the next passes. The plan stands until they give a better one.
     pub fn clear_profile(&self) {
-        self.0.engine.clear_profile();
+        self.0.engine.controller().into_iter().for_each(Controller::clear_profile);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Packing takes two passes. A survey finds the shape, and then each piece can be encoded by itself.
+//! Packing takes two passes. A scan finds the shape, and then each piece can be encoded by itself.
 
 use super::lanes::{Isa, Kernel, Lanes};
 use super::{CHUNK, Layout, PADDING, PIECE, PLANES, Shape};
@@ -14,15 +14,15 @@ const SAMPLED_CHUNKS: usize = 64;
 const HALF_EXPONENT: u8 = 0x7c;
 
 /// Finds the shape of a weight, given its pieces in order.
-pub struct Survey {
+pub struct Scan {
     isa: Isa,
     shape: Shape,
     escapes: u64,
     has_low_halves: bool,
 }
 
-impl Survey {
-    /// A survey that has seen nothing.
+impl Scan {
+    /// A scan that has seen nothing.
     pub fn new(isa: Isa, layout: Layout) -> Self {
         let shape = Shape { layout, raw_bytes: 0, table: [0; 8], escapes_before: vec![0] };
         Self { isa, shape, escapes: 0, has_low_halves: false }
@@ -145,7 +145,7 @@ impl Kernel for Count<'_> {
     }
 }
 
-/// Encodes piece `index` of the weight that was surveyed as `shape`.
+/// Encodes piece `index` of the weight that was scanned as `shape`.
 pub fn encode_piece(isa: Isa, shape: &Shape, index: usize, piece: &[u8], sink: &mut Sink) -> Result<()> {
     let (first, chunks) = (index * PIECE / shape.chunk_bytes(), piece.len().div_ceil(shape.chunk_bytes()));
     let (record, before) = (shape.layout.record_bytes(), shape.escapes_before[index]);
@@ -171,11 +171,11 @@ pub fn encode_piece(isa: Isa, shape: &Shape, index: usize, piece: &[u8], sink: &
     Ok(())
 }
 
-/// Surveys and encodes bytes that are all in memory.
+/// Scans and encodes bytes that are all in memory.
 pub fn encode_whole(isa: Isa, layout: Layout, raw: &[u8]) -> Result<(Shape, Vec<u8>)> {
-    let mut survey = Survey::new(isa, layout);
-    raw.chunks(PIECE).for_each(|piece| survey.add(piece));
-    let shape = survey.finish().ok_or_else(|| Error::Model("a weight is too large to pack".into()))?;
+    let mut scan = Scan::new(isa, layout);
+    raw.chunks(PIECE).for_each(|piece| scan.add(piece));
+    let shape = scan.finish().ok_or_else(|| Error::Model("a weight is too large to pack".into()))?;
     let mut packed = vec![0; shape.packed_bytes()];
     for (index, piece) in raw.chunks(PIECE).enumerate() {
         encode_piece(isa, &shape, index, piece, &mut |at, len, fill| fill(&mut packed[at..at + len]))?;

@@ -15,14 +15,14 @@ mod lanes;
 mod tests;
 
 pub use decode::decode;
-pub use encode::{Sink, Survey, encode_piece, encode_whole};
+pub use encode::{Scan, Sink, encode_piece, encode_whole};
 pub use lanes::Isa;
 
 use serde::{Deserialize, Serialize};
 
 /// Elements that decode independently of the others.
 pub const CHUNK: usize = 1024;
-/// Raw bytes that are surveyed or encoded at a time.
+/// Raw bytes that are scanned or encoded at a time.
 pub const PIECE: usize = 2 << 20;
 const PLANES: usize = 3 * CHUNK / 8;
 const PADDING: usize = 64;
@@ -54,7 +54,7 @@ impl Layout {
         }
     }
 
-    /// The packed share of trained weights, for planning before any has been surveyed.
+    /// The packed share of trained weights, for planning before any has been scanned.
     pub fn usual_ratio(self) -> f64 {
         (self.record_bytes() + CHUNK / 32) as f64 / (CHUNK * self.element_bytes()) as f64
     }

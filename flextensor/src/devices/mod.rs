@@ -3,23 +3,26 @@
 mod cpu;
 pub mod cuda;
 mod host;
+mod probe;
 mod rows;
 
-pub use cpu::{Cpu, hide_addresses, poison_evicted_memory};
-pub use cuda::Cuda;
+pub use cpu::{Cpu, hide_addresses, poison_evicted_memory, poisons_evicted_memory};
+pub use cuda::{Cuda, Mark};
 pub use host::{host_allocations_can_fail, host_memory};
+pub use probe::probe_link;
 
 use crate::codec::Shape;
 use crate::error::Result;
-use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{Cargo, Home, HostBytes, Span, Turn};
+use crate::planner::{Link, Unpacking};
+use crate::residency::Size;
+use crate::sources::{Form, Home, HostBytes, Span, Turn};
 use crate::torch::Rows;
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-/// What the planner assumes until it has measurements.
+/// What a device is like. The planner assumes its rates until it has measurements.
 #[derive(Debug, Clone)]
 pub struct Traits {
     /// The kind of device, such as `NVIDIA H100`. Profiles are kept by it.
@@ -33,6 +36,10 @@ pub struct Traits {
     pub interference: f64,
     /// Its memory is the host's, so direct reads of a tensor can go to it.
     pub is_host: bool,
+    /// What so many bytes cost. Slots keep each other aligned.
+    pub size: fn(usize) -> Size,
+    /// What its allocator may take beyond the sizes of all that is allocated, for weights of so many bytes.
+    pub overhead: fn(u64) -> u64,
     /// Set if its allocator wastes memory on small requests.
     pub slabs: Option<Slabs>,
 }
@@ -66,23 +73,67 @@ pub trait Buffer: Any + Send {
     fn span(&self) -> Span;
 }
 
+/// A request for memory on the device.
+pub enum Wanted {
+    /// So many bytes for one resident weight.
+    Weight(usize),
+    /// So many bytes for anything else.
+    Buffer(usize),
+    /// Memory that someone else has allocated there.
+    Adopted(Box<dyn Buffer>),
+}
+
+/// Where a spill puts the bytes.
+pub enum Destination<'a> {
+    New,
+    /// Only these bytes, into a home that has the others.
+    Existing(&'a Home, Range<usize>),
+    /// A new home, whose bytes this buffer's address goes on showing even after the buffer is dropped. Nothing may be
+    /// writing to any resident weight.
+    Remapped(&'a dyn Buffer),
+}
+
+/// One of the two sequences of work on a device.
+pub enum Queue {
+    Fetches,
+    /// Those of this thread.
+    Operators,
+}
+
+/// The host's part in feeding a device.
+#[derive(Default)]
+pub struct Statistics {
+    /// Host memory that is held for streaming.
+    pub host_bytes: u64,
+    /// The most that may be held for copies of weights, unless the host's memory is the device's own.
+    pub host_budget: Option<u64>,
+    /// Whether such copies can be fetched from directly, which lets packed weights stream without a cache.
+    pub can_mirror: bool,
+    /// Bytes that timed fetches have moved in all, and the seconds for which they kept the link busy.
+    pub link: (u64, f64),
+    /// Fallbacks that users should know of.
+    pub notes: Vec<String>,
+}
+
 /// One request to fill memory on the device.
 pub struct Fetch<'a> {
-    pub cargo: &'a Arc<Cargo>,
-    /// At least as long as the cargo. The fetch may use all of it.
+    pub form: &'a Arc<Form>,
+    /// At least as long as the form. The fetch may use all of it.
     pub into: Span,
+    /// Set if only this part of it may be filled so far. The result is then abandoned, or passed on as `begun`.
+    pub free: Option<Span>,
     /// The least that the bytes' address must be a multiple of, up to 64.
     pub alignment: usize,
     /// When it should begin. A device may begin it sooner.
     pub turn: Turn,
-    /// The cargo will be fetched again, so a faster way to it pays.
+    /// The form will be fetched again, so a faster way to it pays.
     pub recurs: bool,
-    /// What `begin_fetch` has done for this cargo and this memory.
+    /// What a partial fetch has done for this form and this memory.
     pub begun: Option<Begun>,
 }
 
-/// The part of a fetch that has been begun ahead of the rest.
 pub struct Begun {
+    /// Where the form's bytes will be or, for a partial fetch, the memory that it fills.
     pub part: Span,
     pub transfer: Arc<dyn Transfer>,
 }
@@ -98,9 +149,6 @@ pub trait Transfer: Send + Sync {
     /// When it began and ended, if that was recorded. Only after `wait`.
     fn times(&self) -> Option<[Stamp; 2]>;
 }
-
-/// A point in a stream of operators that the host does not wait for.
-pub type Fence = Option<cuda::Mark>;
 
 /// A moment on the device's clock.
 #[derive(Clone)]
@@ -122,162 +170,68 @@ impl Stamp {
     }
 }
 
-pub trait Device: Send + Sync {
-    fn traits(&self) -> &Traits;
-    fn capacity(&self) -> Result<Capacity>;
-    /// What `len` bytes cost. Slots keep each other aligned.
-    fn size(&self, len: usize) -> Size;
-    fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>>;
-
-    /// Memory for one resident weight.
-    fn allocate_resident(&self, len: usize) -> Result<Box<dyn Buffer>> {
-        self.allocate(len)
-    }
-
-    /// What its allocator may take beyond the sizes of all that is allocated, for weights of so many bytes.
-    fn overhead(&self, _weight_bytes: u64) -> u64 {
-        0
-    }
-
-    /// Takes over memory on this device that libtorch allocated.
-    fn adopt(&self, buffer: Box<dyn Buffer>) -> Box<dyn Buffer> {
-        buffer
-    }
-
-    /// A resident weight's own shared pages, if operators can use those.
-    fn shared_pages(&self, _cargo: &Cargo) -> Option<Box<dyn Buffer>> {
-        None
-    }
-
-    /// How much host memory may hold weights, unless that is the device's own memory.
-    fn host_room(&self) -> Option<u64> {
-        None
-    }
-
-    /// Makes shared memory quick to fetch from.
-    fn prepare_segment(&self, segment: Arc<dyn HostBytes>) -> Arc<dyn HostBytes> {
-        segment
-    }
-
-    /// Also returns where the bytes will be.
-    ///
-    /// # Safety
-    ///
-    /// `fetch.into` is this device's memory. Nothing else uses it until the transfer has been waited for or abandoned,
-    /// and its last readers have been passed to `reuse_after`.
-    unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)>;
-
-    /// Begins a fetch into `into` of which only a part is free, or goes on with one in a larger part. Only a device whose
-    /// link has head starts does anything.
-    ///
-    /// # Safety
-    ///
-    /// As for `fetch`, but only for `free`. The result is abandoned, or passed on with the same cargo and `into`.
-    unsafe fn begin_fetch(&self, _cargo: &Cargo, _into: Span, _free: Span, begun: Option<Begun>) -> Option<Begun> {
-        begun
-    }
-
-    /// Copies memory one tier down.
-    ///
-    /// # Safety
-    ///
-    /// `from` is this device's memory, and no operator on the host is writing it.
-    unsafe fn store(&self, from: Span) -> Result<Home>;
-
-    /// Brings some bytes of a home up to date with `from`. `false` if it cannot be changed in place.
-    ///
-    /// # Safety
-    ///
-    /// As for `store`.
-    unsafe fn update(&self, _home: &Home, _from: Span, _bytes: Range<usize>) -> Result<bool> {
-        Ok(false)
-    }
-
-    /// Like `store`, but the buffer's address goes on showing the bytes for as long as the home lives, even after the
-    /// buffer is dropped. `None` if this buffer cannot do that.
-    ///
-    /// # Safety
-    ///
-    /// Nothing is writing to any resident weight.
-    unsafe fn retire(&self, _buffer: &dyn Buffer) -> Result<Option<Home>> {
-        Ok(None)
-    }
-
-    /// Where this device's code can read a weight's home. With `insists`, a copy is made if the home has no such place.
-    fn address_of(&self, raw: &Arc<Cargo>, insists: bool) -> Result<Option<Address>>;
-
-    /// Lets a kernel read a table where it lies in host memory. `None` if it cannot.
-    fn lend(&self, _table: &Arc<Cargo>) -> Result<Option<Box<dyn Buffer>>> {
-        Ok(None)
-    }
-
-    /// Copies rows of a table to host memory.
-    ///
-    /// # Safety
-    ///
-    /// The rows' output is memory that nothing else uses.
-    unsafe fn gather(&self, table: Home, rows: Rows) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe { rows::jobs(table, rows, 1) }.into_iter().try_for_each(|job| job())
-    }
-
-    /// Whether packed weights can be unpacked here, or why not.
-    fn check_unpacking(&self) -> Result<()>;
-
-    /// Whether this many bytes, once packed, can be streamed again and again without a cache.
-    fn can_mirror(&self, _bytes: u64) -> bool {
-        false
-    }
-
+pub trait Unpacker {
     /// Unpacks in the order of this thread's operators.
     ///
     /// # Safety
     ///
     /// `packed` holds the bytes of `shape`, and `into` is a slot for the raw bytes that nothing else uses.
     unsafe fn unpack(&self, shape: &Shape, packed: usize, into: Span) -> Result<()>;
+}
 
-    /// A fence after this thread's operators so far, and after `previous`.
-    fn fence(&self, _previous: Fence) -> Result<Fence> {
+/// A device that runs operators one after another on the calling thread needs none of the methods that have a default.
+pub trait Device: Send + Sync {
+    fn traits(&self) -> &Traits;
+    fn capacity(&self) -> Result<Capacity>;
+    fn statistics(&self) -> Statistics;
+    fn allocate(&self, wanted: Wanted) -> Result<Box<dyn Buffer>>;
+
+    /// # Safety
+    ///
+    /// `fetch.into`, or its free part, is this device's memory. Nothing else uses it until the transfer has been waited for
+    /// or abandoned, and fetches have been made to wait for its last readers.
+    unsafe fn fetch(&self, fetch: Fetch) -> Result<Begun>;
+
+    /// Copies memory one tier down. `None` if that cannot be done in this way, though a new home can always be made.
+    ///
+    /// # Safety
+    ///
+    /// `from` is this device's memory, and the destination's own condition holds.
+    unsafe fn spill(&self, from: Span, to: Destination) -> Result<Option<Home>>;
+
+    /// Where this device's code can read a weight's home. With `insists`, a copy is made if the home has no such place.
+    fn address_of(&self, raw: &Arc<Form>, insists: bool) -> Result<Option<Address>>;
+
+    /// Copies rows of a table to host memory.
+    ///
+    /// # Safety
+    ///
+    /// The rows' output is memory that nothing else uses.
+    unsafe fn gather(&self, table: Home, rows: Rows) -> Result<()>;
+
+    /// Fails with the reason if packed weights cannot be unpacked here.
+    fn unpacker(&self) -> Result<&dyn Unpacker>;
+
+    /// Gives the pages that direct reads have brought in back to the system, which is cheap enough for each pass. With
+    /// `is_thorough`, freed memory goes back too.
+    fn trim(&self, is_thorough: bool);
+
+    /// Makes shared memory quick to fetch from.
+    fn prepare_segment(&self, segment: Arc<dyn HostBytes>) -> Arc<dyn HostBytes> {
+        segment
+    }
+
+    /// The point after this thread's operators so far, unless those have all ended by now.
+    fn mark(&self) -> Result<Option<Mark>> {
         Ok(None)
     }
 
-    /// Holds back later fetches until the fence is reached.
-    fn reuse_after(&self, _fence: &Fence) -> Result<()> {
-        Ok(())
-    }
-
-    /// Holds back this thread's later operators until the fence is reached.
-    fn compute_after(&self, _fence: &Fence) -> Result<()> {
+    /// Holds back a queue's later work until the mark is reached. The host does not wait.
+    fn wait(&self, _queue: Queue, _mark: &Mark) -> Result<()> {
         Ok(())
     }
 
     fn stamp(&self) -> Stamp {
         Stamp::Host(Instant::now())
     }
-
-    /// Bytes that recurring fetches have moved since the last call, and the seconds for which they kept the link busy.
-    fn take_link_time(&self) -> (u64, f64);
-
-    /// The host memory that the device holds for streaming.
-    fn host_bytes(&self) -> u64 {
-        0
-    }
-
-    /// Fallbacks that users should know of.
-    fn notes(&self) -> Vec<String> {
-        Vec::new()
-    }
-
-    /// Spoils a slot that has been given up, if tests have asked for that.
-    ///
-    /// # Safety
-    ///
-    /// `slot` is this device's memory, and nothing uses it.
-    unsafe fn poison(&self, _slot: Span) {}
-
-    /// Gives freed memory back to the system.
-    fn trim(&self) {}
-
-    /// Gives back the pages that direct reads have brought in. It is cheap enough to call after each pass.
-    fn trim_views(&self) {}
 }

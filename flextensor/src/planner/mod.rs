@@ -9,8 +9,9 @@ mod tests;
 
 pub use packing::fastest;
 pub use search::smallest_budget;
-pub use simulate::pass_seconds;
+pub use simulate::simulate;
 
+use crate::residency::{Choice, Size};
 use serde::Serialize;
 
 /// Where a weight lives between its uses.
@@ -21,17 +22,6 @@ pub enum Placement {
     Resident,
     /// One tier down, and fetched for each use.
     Streamed,
-}
-
-/// The bytes that one form of a weight takes.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Size {
-    /// On the link.
-    pub moved: u64,
-    /// In a buffer of its own.
-    pub kept: u64,
-    /// In the ring.
-    pub slot: u64,
 }
 
 /// A weight's packed form.
@@ -49,7 +39,7 @@ pub struct Item {
     pub packed: Option<Packed>,
     pub fixed: Option<Placement>,
     /// No operator needs all of it, so the ring need not have room for it.
-    pub is_dormant: bool,
+    pub is_cold: bool,
     /// Set if it is chosen at run time. Its copy cannot begin before the first of a run of steps with the same number.
     pub chosen_with: Option<usize>,
     /// Operators write it, so streaming it costs a copy back too.
@@ -65,6 +55,13 @@ pub struct Step {
     pub compute: f64,
 }
 
+/// Steps that are run so many times in a row.
+#[derive(Debug, Clone)]
+pub struct Loop {
+    pub steps: Vec<Step>,
+    pub count: u32,
+}
+
 /// The way from the tier below to the device.
 #[derive(Debug, Clone, Copy)]
 pub struct Link {
@@ -76,8 +73,8 @@ pub struct Link {
     pub bundled_rate: f64,
     /// Seconds by which a copy may start late. The ring is made large enough to hide them.
     pub slack: f64,
-    /// A copy that does not fit beside the one before it can begin in the part of its slot that is free.
-    pub has_head_starts: bool,
+    /// The smallest slot that can be filled in parts, as they come free, if any can.
+    pub smallest_partial: Option<usize>,
 }
 
 /// What unpacking costs.
@@ -94,7 +91,7 @@ pub struct Unpacking {
 pub struct Workload {
     pub items: Vec<Item>,
     /// One period of the order of use. It repeats.
-    pub steps: Vec<Step>,
+    pub loops: Vec<Loop>,
     /// Items that one operator needs together.
     pub groups: Vec<Vec<usize>>,
     /// Every slot is a multiple of this many bytes, and so must the ring be.
@@ -107,13 +104,6 @@ pub struct Workload {
     pub interference: f64,
 }
 
-/// What is decided for one weight.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Choice {
-    pub resident: bool,
-    pub packed: bool,
-}
-
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Plan {
     pub choices: Vec<Choice>,
@@ -123,8 +113,14 @@ pub struct Plan {
     pub scratch: u64,
     /// Residents, ring, scratch and overhead together.
     pub peak: u64,
-    /// The predicted time of one period.
+    pub cost: Cost,
+}
+
+/// What one period takes, in the steady state.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Cost {
     pub seconds: f64,
+    pub streamed_bytes: u64,
 }
 
 impl Item {
@@ -147,7 +143,12 @@ impl Unpacking {
 
 impl Workload {
     pub fn compute_seconds(&self) -> f64 {
-        self.steps.iter().map(|step| step.compute).sum()
+        self.steps().map(|(step, count)| step.compute * count).sum()
+    }
+
+    /// Each step of each loop once, with how often a period runs it.
+    pub fn steps(&self) -> impl Iterator<Item = (&Step, f64)> {
+        self.loops.iter().flat_map(|it| it.steps.iter().map(|step| (step, f64::from(it.count))))
     }
 
     /// The budget at which everything that may be resident is.
@@ -163,10 +164,10 @@ pub fn leanest(workload: &Workload, budget: u64, slowdown: f64) -> Option<Plan> 
     let allowed = workload.compute_seconds() * (1.0 + slowdown);
     let mut best = fastest(workload, budget)?;
     let (mut low, mut high) = (smallest_budget(workload), best.peak);
-    while best.seconds <= allowed && high.saturating_sub(low) > high / 256 {
+    while best.cost.seconds <= allowed && high.saturating_sub(low) > high / 256 {
         let middle = low + (high - low) / 2;
         match fastest(workload, middle) {
-            Some(plan) if plan.seconds <= allowed => (high, best) = (plan.peak, plan),
+            Some(plan) if plan.cost.seconds <= allowed => (high, best) = (plan.peak, plan),
             _ => low = middle + 1,
         }
     }

@@ -40,7 +40,7 @@ pub fn fastest(workload: &Workload, budget: u64) -> Option<Plan> {
 
 /// Scratch is as large as the largest packed weight, so packing a few outsized ones may cost more than it saves.
 fn eligible_sets(workload: &Workload) -> Vec<Vec<bool>> {
-    let packable = || workload.items.iter().filter(|item| item.packed.is_some() && !item.is_dormant);
+    let packable = || workload.items.iter().filter(|item| item.packed.is_some() && !item.is_cold);
     let mut sizes: Vec<_> = packable().map(|item| item.size.slot).collect();
     sizes.sort_unstable_by(|a, b| b.cmp(a));
     sizes.dedup_by(|smaller, larger| *smaller > *larger / 2);
@@ -49,7 +49,7 @@ fn eligible_sets(workload: &Workload) -> Vec<Vec<bool>> {
         saved.map(|item| item.size.kept.saturating_sub(item.size(true).kept)).sum::<u64>() > *cap
     };
     let set =
-        |cap| workload.items.iter().map(move |item| item.packed.is_some() && !item.is_dormant && item.size.slot <= cap);
+        |cap| workload.items.iter().map(move |item| item.packed.is_some() && !item.is_cold && item.size.slot <= cap);
     sizes.into_iter().filter(pays).take(2).map(|cap| set(cap).collect()).collect()
 }
 

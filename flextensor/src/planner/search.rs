@@ -1,7 +1,7 @@
 //! Searches for the ring's size and the resident weights, given the form that each weight would take in either place.
 
-use super::simulate::pass_seconds;
-use super::{Choice, Placement, Plan, Workload};
+use super::{Placement, Plan, Workload, simulate};
+use crate::residency::Choice;
 
 /// Ring sizes to try, in eighths of the largest streamed weight.
 const RING_EIGHTHS: [u64; 11] = [8, 9, 12, 16, 24, 32, 48, 64, 96, 128, 256];
@@ -31,7 +31,7 @@ enum First {
 }
 
 /// What one weight costs in either place.
-struct Cost {
+struct Price {
     kept: u64,
     /// The room that it needs in the ring.
     slot: u64,
@@ -42,7 +42,7 @@ struct Cost {
 pub struct Search<'a> {
     workload: &'a Workload,
     forms: &'a Forms,
-    costs: Vec<Cost>,
+    costs: Vec<Price>,
     /// Weights that may go either way, in classes of equal gain from being resident, the least gain first. Each class
     /// is in order of first use, with the share of the period's compute that is done by then.
     classes: Vec<Vec<(usize, f64)>>,
@@ -65,29 +65,29 @@ pub fn smallest_budget(workload: &Workload) -> u64 {
 impl<'a> Search<'a> {
     pub fn new(workload: &'a Workload, forms: &'a Forms) -> Self {
         let count = workload.items.len();
-        let (mut uses, mut first_uses, mut elapsed) = (vec![0_u32; count], Vec::new(), 0.0);
+        let (mut uses, mut first_uses, mut elapsed) = (vec![0.0; count], Vec::new(), 0.0);
         let total = workload.compute_seconds().max(f64::MIN_POSITIVE);
-        for step in &workload.steps {
-            elapsed += step.compute;
-            uses[step.item] += 1;
-            if uses[step.item] == 1 {
+        for (step, count) in workload.steps() {
+            elapsed += step.compute * count;
+            if uses[step.item] == 0.0 {
                 first_uses.push((step.item, elapsed / total));
             }
+            uses[step.item] += count;
         }
-        let unused = (0..count).filter(|&item| uses[item] == 0).map(|item| (item, 1.0));
+        let unused = (0..count).filter(|&item| uses[item] == 0.0).map(|item| (item, 1.0));
         let costs: Vec<_> = (workload.items.iter().enumerate())
             .map(|(index, item)| {
                 let streamed = item.size(forms.streamed[index]);
-                Cost {
+                Price {
                     kept: item.size(forms.resident[index]).kept,
-                    slot: if item.is_dormant { 0 } else { streamed.slot },
-                    link: f64::from(uses[index]) * workload.link.seconds(streamed.moved),
+                    slot: if item.is_cold { 0 } else { streamed.slot },
+                    link: uses[index] * workload.link.seconds(streamed.moved),
                 }
             })
             .collect();
         let mut classes = std::collections::BTreeMap::<i32, Vec<_>>::new();
         for (item, progress) in first_uses.into_iter().chain(unused) {
-            let Cost { kept, link, .. } = costs[item];
+            let Price { kept, link, .. } = costs[item];
             if workload.items[item].fixed.is_none() && kept > 0 {
                 let weight = if workload.items[item].is_written { WRITE_COST } else { 1.0 };
                 let gain = (weight * link * workload.link.rate / kept as f64).log2() * 4.0;
@@ -130,6 +130,7 @@ impl<'a> Search<'a> {
     pub fn best(&self, budget: u64) -> Option<(Plan, f64)> {
         let (budget, mut best) = (budget.checked_sub(self.workload.overhead)?, None::<(Plan, f64)>);
         let has_plan = self.workload.items.iter().any(|item| item.current.is_some_and(|choice| choice.resident));
+        let compute = self.workload.compute_seconds();
         // The cap of 0 comes first: if everything fits, nothing is faster.
         for cap in self.caps().into_iter().rev() {
             let (forced, least_ring) = self.needs(cap);
@@ -146,8 +147,15 @@ impl<'a> Search<'a> {
                 firsts.into_iter().flatten().map(move |first| (ring, first))
             });
             for (ring, first) in candidates {
-                let (plan, link_seconds) = self.plan(cap, room - ring, ring, budget, first);
-                let score = (plan.seconds + LINK_PENALTY * link_seconds) * self.upheaval(&plan);
+                let (mut plan, link_seconds) = self.plan(cap, room - ring, ring, budget, first);
+                let upheaval = self.upheaval(&plan);
+                let score = |seconds: f64| (seconds + LINK_PENALTY * link_seconds) * upheaval;
+                // Most candidates could not win even if the link or compute never waited.
+                if best.as_ref().is_some_and(|(_, best)| score(compute.max(link_seconds)) >= *best) {
+                    continue;
+                }
+                plan.cost = simulate(self.workload, &plan.choices, plan.ring);
+                let score = score(plan.cost.seconds);
                 if link_seconds == 0.0 {
                     return Some((plan, score));
                 }
@@ -199,7 +207,7 @@ impl<'a> Search<'a> {
             }
         }
 
-        let sum = |wanted: bool, cost: fn(&Cost) -> u64| -> u64 {
+        let sum = |wanted: bool, cost: fn(&Price) -> u64| -> u64 {
             self.costs.iter().zip(&resident).filter(|(_, is)| **is == wanted).map(|(item, _)| cost(item)).sum()
         };
         let kept = sum(true, |cost| cost.kept);
@@ -212,8 +220,7 @@ impl<'a> Search<'a> {
             packed: if resident { self.forms.resident[item] } else { self.forms.streamed[item] },
         };
         let choices: Vec<_> = resident.iter().enumerate().map(choice).collect();
-        let seconds = pass_seconds(self.workload, &choices, ring);
-        (Plan { choices, ring, scratch: 0, peak: kept + ring + self.workload.overhead, seconds }, link_seconds)
+        (Plan { choices, ring, peak: kept + ring + self.workload.overhead, ..Plan::default() }, link_seconds)
     }
 
     /// Streams at least `wanted` bytes of a class, or all of it, evenly over the compute. Returns how many.

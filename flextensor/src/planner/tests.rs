@@ -12,9 +12,18 @@ fn size(bytes: u64) -> Size {
 }
 
 fn workload(items: Vec<Item>, steps: Vec<Step>, rate: f64) -> Workload {
-    let link = Link { rate, latency: COPY_LATENCY, bundled_rate: 0.0, slack: 0.0, has_head_starts: false };
+    let link = Link { rate, latency: COPY_LATENCY, bundled_rate: 0.0, slack: 0.0, smallest_partial: None };
     let unpacking = Unpacking { rate: 1e12, latency: 5e-6 };
-    Workload { items, steps, groups: Vec::new(), granule: 512, overhead: 0, link, unpacking, interference: 0.0 }
+    Workload {
+        items,
+        loops: vec![Loop { steps, count: 1 }],
+        groups: Vec::new(),
+        granule: 512,
+        overhead: 0,
+        link,
+        unpacking,
+        interference: 0.0,
+    }
 }
 
 struct Case {
@@ -59,12 +68,12 @@ fn cases(packed_ratio: Option<f64>) -> Vec<Case> {
 
 /// Steps a link and a processor from event to event, with real addresses in the ring. Returns the mean time of a pass
 /// after the first few, and the memory that the plan takes.
-fn simulate(workload: &Workload, plan: &Plan) -> (f64, u64) {
+fn replay(workload: &Workload, plan: &Plan) -> (f64, u64) {
     const WARM: usize = 4;
     const TIMED: usize = 8;
-    let period = workload.steps.len();
+    let period = workload.loops[0].steps.len();
     let at = |position: usize| {
-        let step = workload.steps[position % period];
+        let step = workload.loops[0].steps[position % period];
         (step, &workload.items[step.item], plan.choices[step.item])
     };
     let streams = (0..period).any(|position| !at(position).2.resident);
@@ -113,12 +122,16 @@ fn simulate(workload: &Workload, plan: &Plan) -> (f64, u64) {
 fn plans_keep_the_budget_beat_flextensors_and_come_near_the_floor() {
     for Case { name, workload, budget, weights, floor, peer_seconds, .. } in cases(None) {
         let plan = fastest(&workload, budget).unwrap();
-        let (seconds, peak) = simulate(&workload, &plan);
+        let (seconds, peak) = replay(&workload, &plan);
         println!("{name}: {:.3} of the floor, {:.3}× FlexTensor's plan", seconds / floor, peer_seconds / seconds);
         assert!(peak == plan.peak && peak <= budget, "{name}");
         assert!(seconds <= peer_seconds + 1e-9, "{name}: {seconds} against {peer_seconds}");
         assert!(budget < weights / 4 || seconds <= 1.05 * floor, "{name}: {seconds} against {floor}");
-        assert!((plan.seconds / seconds - 1.0).abs() < 0.03, "{name}: predicted {}, not {seconds}", plan.seconds);
+        assert!(
+            (plan.cost.seconds / seconds - 1.0).abs() < 0.03,
+            "{name}: predicted {}, not {seconds}",
+            plan.cost.seconds
+        );
         assert_eq!(fastest(&workload, budget), Some(plan));
     }
 }
@@ -132,9 +145,9 @@ fn the_leanest_plan_needs_little_where_copies_can_be_hidden() {
         println!("{name}: {} bytes with the embedding moved whole", leanest(&workload, budget, 0.01).unwrap().peak);
         // As the runtime runs a Llama. Whole, its embedding and head would be half of FlexTensor's peak by themselves.
         if name.starts_with("llama") {
-            workload.items[workload.steps.remove(0).item].is_dormant = true;
+            workload.items[workload.loops[0].steps.remove(0).item].is_cold = true;
         }
-        let (seconds, peak) = simulate(&workload, &leanest(&workload, budget, 0.01).unwrap());
+        let (seconds, peak) = replay(&workload, &leanest(&workload, budget, 0.01).unwrap());
         let bound = weights as f64 * 1.05 - (workload.link.rate * workload.compute_seconds()).min(weights as f64);
         let allowed = (peer_peak as f64 / 2.0).max(bound);
         println!("{name}: {peak} bytes, against FlexTensor's {peer_peak} and a target of {allowed:.0}");
@@ -147,9 +160,9 @@ fn the_leanest_plan_needs_little_where_copies_can_be_hidden() {
 fn packing_doubles_and_triples_flextensors_speed_in_decoding_and_never_loses() {
     for (case, raw) in cases(Some(0.705)).into_iter().zip(cases(None)) {
         let Case { name, workload, budget, weights, peer_seconds, .. } = case;
-        let (seconds, peak) = simulate(&workload, &fastest(&workload, budget).unwrap());
+        let (seconds, peak) = replay(&workload, &fastest(&workload, budget).unwrap());
         println!("{name}, packed: {:.2}× FlexTensor's plan", peer_seconds / seconds);
-        assert!(peak <= budget && seconds <= simulate(&raw.workload, &fastest(&raw.workload, budget).unwrap()).0);
+        assert!(peak <= budget && seconds <= replay(&raw.workload, &fastest(&raw.workload, budget).unwrap()).0);
         let target = if budget > weights / 2 { 3.0 } else { 2.0 };
         assert!(!name.contains("decode") || peer_seconds / seconds >= target, "{name}");
     }
@@ -162,7 +175,7 @@ fn copies_of_weights_chosen_at_run_time_hide_only_behind_their_own_module() {
         let item = |at| Item { size: size(1 << 20), chosen_with: chosen_with(at), ..Item::default() };
         let steps = (0..8).map(|item| Step { item, compute: 2.0 }).collect();
         let workload = workload((0..8).map(item).collect(), steps, f64::from(1 << 20));
-        pass_seconds(&workload, &[Choice::default(); 8], 4 << 20).round()
+        simulate(&workload, &[Choice::default(); 8], 4 << 20).seconds.round()
     };
     assert_eq!([seconds(|_| None), seconds(|at| Some(at / 2)), seconds(Some)], [16.0, 20.0, 24.0]);
 }
@@ -203,7 +216,7 @@ proptest! {
         let budget = least + (workload.ample_budget() as f64 * share) as u64;
         let plan = slowdown.map_or_else(|| fastest(&workload, budget), |slowdown| leanest(&workload, budget, slowdown));
         let plan = plan.unwrap();
-        prop_assert!(simulate(&workload, &plan).1 <= budget && plan.ring % 512 == 0);
+        prop_assert!(replay(&workload, &plan).1 <= budget && plan.ring % 512 == 0);
         for (item, choice) in workload.items.iter().zip(&plan.choices) {
             prop_assert!(item.fixed.is_none_or(|fixed| choice.resident == (fixed == Placement::Resident)));
             prop_assert!(!choice.packed || item.packed.is_some_and(|form| choice.resident || form.streams));

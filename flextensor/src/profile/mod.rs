@@ -1,23 +1,37 @@
 //! Measurements of a running model, and the workload that they describe. Touches no tensor or device.
 #![forbid(unsafe_code)]
 
+mod period;
 mod stored;
+#[cfg(test)]
+mod tests;
 
+pub use period::Period;
 pub use stored::Stored;
 
-use crate::planner::Step;
+use crate::residency::RangeId;
+use period::Part;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 /// How many timed passes are kept, and how many uses in all.
 const MOST_PASSES: usize = 16;
 const MOST_USES: usize = 250_000;
+/// A request has at most this many runs of passes.
+const MOST_RUNS: usize = 16;
+/// A run of more passes than this is a workload of its own, unless an earlier request had one about as long.
+pub const LONGEST_LOOP: u32 = 100;
+/// From this many passes on, a loop may be worth a plan of its own.
+const LONG_LOOP: u32 = 8;
+/// A pipeline that has served a few requests is expected to serve this many more.
+const REQUESTS_TO_COME: f64 = 16.0;
 /// Times that differ by more than this factor belong to different workloads.
 const DIFFERENT: f64 = 1.3;
 
 /// One use of a weight. Times are in seconds, and moments count from the start of the pass.
 #[derive(Debug, Clone, Default)]
 pub struct Use {
-    pub id: usize,
+    pub id: RangeId,
     pub asked: f64,
     pub wait: f64,
     pub unpack: f64,
@@ -28,13 +42,19 @@ pub struct Use {
     pub transfer: Option<[f32; 2]>,
 }
 
+/// Hashes of a pass's sequence of uses, and of the set of its models.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Order {
+    pub uses: u64,
+    pub models: u64,
+}
+
 /// A timed pass.
 #[derive(Debug, Clone)]
 pub struct Pass {
     /// Seconds since the runtime was made.
     pub start: f64,
-    /// Equal for passes with the same order.
-    pub order: u64,
+    pub order: Order,
     pub uses: Vec<Use>,
     pub unpacked_bytes: u64,
 }
@@ -61,10 +81,9 @@ impl Rate {
     /// Samples of fewer bytes say more about latency than about the rate.
     const FEWEST_BYTES: u64 = 4 << 20;
 
-    pub fn add(&mut self, bytes: u64, seconds: f64) {
-        if bytes >= Self::FEWEST_BYTES && seconds > 0.0 {
-            self.set(bytes as f64 / seconds);
-        }
+    /// Says whether the sample was large enough to count.
+    pub fn add(&mut self, bytes: u64, seconds: f64) -> bool {
+        (bytes >= Self::FEWEST_BYTES && seconds > 0.0).then(|| self.set(bytes as f64 / seconds)).is_some()
     }
 
     pub fn set(&mut self, rate: f64) {
@@ -85,13 +104,23 @@ pub fn median(values: &mut [f64]) -> Option<f64> {
 #[derive(Debug, Default)]
 pub struct Profile {
     /// The latest timed passes, the oldest first.
-    pub passes: VecDeque<Pass>,
+    passes: VecDeque<Arc<Pass>>,
+    /// The latest runs of passes with one order, timed or not, and their lengths.
+    runs: VecDeque<(Order, u32)>,
     pub link: Rate,
     pub unpacking: Rate,
 }
 
 impl Profile {
-    /// Adds a pass, and says whether it begins another workload.
+    /// Counts a pass that has ended, and returns how many in a row have had its order.
+    pub fn count(&mut self, order: Order) -> u32 {
+        let count = self.runs.pop_back_if(|(last, _)| *last == order).map_or(1, |(_, count)| count.saturating_add(1));
+        self.runs.drain(..self.runs.len().saturating_sub(MOST_RUNS));
+        self.runs.push_back((order, count));
+        count
+    }
+
+    /// Adds a timed pass, and says whether it begins another workload.
     pub fn add(&mut self, pass: Pass) -> bool {
         self.unpacking.add(pass.unpacked_bytes, pass.total(|used| used.unpack));
         let mut earlier = self.passes.iter().rev();
@@ -102,42 +131,85 @@ impl Profile {
             }
             (last, _) => last.is_none(),
         };
-        self.passes.push_back(pass);
-        let too_many = |passes: &VecDeque<Pass>| passes.iter().map(|pass| pass.uses.len()).sum::<usize>() > MOST_USES;
+        self.passes.push_back(Arc::new(pass));
+        let too_many =
+            |passes: &VecDeque<Arc<Pass>>| passes.iter().map(|pass| pass.uses.len()).sum::<usize>() > MOST_USES;
         while self.passes.len() > MOST_PASSES || (self.passes.len() > 2 && too_many(&self.passes)) {
-            self.passes.pop_front();
+            // A long loop must not push out the only passes of a pipeline's other stages.
+            let is_common = |pass: &Arc<Pass>| self.passes.iter().filter(|other| other.order == pass.order).count() > 3;
+            let surplus = self.request().and_then(|_| self.passes.iter().position(is_common));
+            self.passes.remove(surplus.unwrap_or(0));
         }
         is_new
     }
 
-    /// Whether the last two passes differ in order.
-    pub fn is_irregular(&self) -> bool {
-        let mut latest = self.passes.iter().rev();
-        latest.next().zip(latest.next()).is_some_and(|(last, before)| last.order != before.order)
+    pub fn passes(&self) -> Vec<Arc<Pass>> {
+        self.passes.iter().cloned().collect()
     }
 
-    /// The passes of the current workload, the latest first.
-    pub fn current(&self) -> Vec<&Pass> {
-        let (is_irregular, last) = (self.is_irregular(), self.passes.back());
-        self.passes
-            .iter()
-            .rev()
-            .take_while(|pass| is_irregular || last.is_some_and(|last| last.is_like(pass)))
-            .collect()
+    pub fn has_passes(&self) -> bool {
+        !self.passes.is_empty()
     }
 
-    /// One period of the current workload, and how many passes it spans.
-    pub fn period(&self) -> (Vec<Step>, usize) {
-        let passes = self.current();
-        if self.is_irregular() {
-            let uses = passes.iter().rev().flat_map(|pass| &pass.uses);
-            return (uses.map(|used| Step { item: used.id, compute: used.compute }).collect(), passes.len());
-        }
-        let step = |(at, used): (usize, &Use)| {
-            let mut samples: Vec<_> = passes.iter().filter_map(|pass| Some(-pass.uses.get(at)?.compute)).collect();
-            // Of two samples the shorter: noise only ever adds time.
-            Step { item: used.id, compute: -median(&mut samples).unwrap_or(0.0) }
+    /// The runs of the latest request, if different models take turns; and whether it has been seen to come round.
+    fn request(&self) -> Option<(Vec<(Order, u32)>, bool)> {
+        let &(order, count) = self.runs.back()?;
+        let previous = self.runs.range(..self.runs.len() - 1).rposition(|(earlier, _)| *earlier == order);
+        let usual = previous.map_or(0, |at| self.runs[at].1);
+        let mut runs: Vec<_> = self.runs.range(previous.map_or(0, |at| at + 1)..).copied().collect();
+        runs.last_mut()?.1 = count.max(usual);
+        let is_mixed = runs.iter().any(|(other, _)| other.models != order.models);
+        (is_mixed && count <= LONGEST_LOOP.max(usual.saturating_mul(2))).then_some((runs, previous.is_some()))
+    }
+
+    pub fn knows_request(&self) -> bool {
+        self.request().is_some_and(|(_, has_recurred)| has_recurred)
+    }
+
+    fn period_of(&self, runs: Vec<(Order, u32)>) -> Period {
+        let part = |(order, count)| {
+            let passes: Vec<_> = self.passes.iter().rev().filter(|pass| pass.order == order).cloned().collect();
+            (!passes.is_empty()).then_some(Part { passes, count })
         };
-        (passes.first().map_or_else(Vec::new, |last| last.uses.iter().enumerate().map(step).collect()), 1)
+        Period { parts: runs.into_iter().filter_map(part).collect(), passes: 1, is_request: true, lifetime: None }
+    }
+
+    /// The passes that are like the last; or all of them, each by itself, if the last two differ in order.
+    fn latest_passes(&self) -> Period {
+        let mut latest = self.passes.iter().rev();
+        let parts: Vec<_> = match (latest.next(), latest.next()) {
+            (Some(last), Some(before)) if last.order != before.order => {
+                self.passes.iter().map(|pass| Part { passes: vec![pass.clone()], count: 1 }).collect()
+            }
+            (last, _) => {
+                let alike = |last: &Arc<Pass>| {
+                    self.passes.iter().rev().take_while(|pass| last.is_like(pass)).cloned().collect()
+                };
+                last.map(|last| Part { passes: alike(last), count: 1 }).into_iter().collect()
+            }
+        };
+        Period { passes: parts.len().max(1), parts, ..Period::default() }
+    }
+
+    /// What the next plan should be made for. A request with several long loops gets a plan for each as it comes, to which
+    /// the others' weights cost one load, as if they were used once.
+    pub fn to_plan(&self) -> Period {
+        let Some((mut runs, true)) = self.request() else { return self.latest_passes() };
+        let long: Vec<_> = (0..runs.len()).filter(|&at| runs[at].1 >= LONG_LOOP).collect();
+        let due = long.iter().find(|&&at| at == runs.len() - 1).or(long.first());
+        long.iter().filter(|at| Some(*at) != due).for_each(|&at| runs[at].1 = 1);
+        Period { lifetime: Some(if long.len() > 1 { 1.0 } else { REQUESTS_TO_COME }), ..self.period_of(runs) }
+    }
+
+    /// What users are told of. The pass `under_way` counts if it is the first, or the last of a first request.
+    pub fn to_report(&self, under_way: Option<Pass>) -> Period {
+        let (mut period, is_whole) = match self.request() {
+            Some((runs, has_recurred)) => (self.period_of(runs), has_recurred),
+            None => (self.latest_passes(), self.has_passes()),
+        };
+        period
+            .parts
+            .extend(under_way.filter(|_| !is_whole).map(|pass| Part { passes: vec![Arc::new(pass)], count: 1 }));
+        period
     }
 }

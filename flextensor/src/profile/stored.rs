@@ -18,6 +18,9 @@ pub struct Stored {
     pub device: String,
     pub link_bytes_per_second: Option<f64>,
     pub unpack_bytes_per_second: Option<f64>,
+    /// How often a request runs the model, if it shares a runtime with others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub passes_per_request: Option<u32>,
     /// Each use of a weight in order: its name, and the seconds of compute until the next.
     pub steps: Vec<(String, f64)>,
 }
@@ -40,6 +43,7 @@ impl Stored {
             device,
             link_bytes_per_second: None,
             unpack_bytes_per_second: None,
+            passes_per_request: None,
             steps: Vec::new(),
         }
     }

@@ -12,7 +12,7 @@ const TOP: f64 = 48.0;
 const BOTTOM: f64 = 304.0;
 
 /// Forecasts from the smallest budget that works to the one that holds every weight.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Default, Serialize)]
 #[non_exhaustive]
 pub struct Curve {
     /// In order of budget.

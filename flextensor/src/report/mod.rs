@@ -6,9 +6,8 @@ mod text;
 mod timeline;
 
 pub use curve::Curve;
-pub(crate) use text::verdict;
+pub(crate) use text::{list, verdict};
 pub use timeline::Timeline;
-pub(crate) use timeline::{Activity, Track};
 
 use serde::Serialize;
 
@@ -22,10 +21,13 @@ pub struct Report {
     pub memory: Memory,
     /// Totals since the runtime was made.
     pub counters: Counters,
-    /// The latest timed passes; `None` before the first.
+    /// The latest timed passes; `None` before the first. Where models take turns, as the stages of a pipeline do, this and
+    /// all else that is said of a pass covers a whole request.
     pub timing: Option<Timing>,
     /// The same passes by block, in order of use. Weights outside any block go by their module.
     pub blocks: Vec<BlockTimes>,
+    /// The same by model.
+    pub models: Vec<ModelShare>,
     /// Tensors of the models that the runtime does not manage, and so does not count in the budget.
     pub unmanaged: Vec<Unmanaged>,
     /// Tensors in the checkpoints that no model has.
@@ -131,6 +133,24 @@ pub struct BlockTimes {
     pub wait_seconds: f64,
 }
 
+/// One model's share of the memory, and of a request.
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct ModelShare {
+    /// The name of its type. Further models of that type get numbers, as in `Unet #2`.
+    pub name: String,
+    /// All its weights.
+    pub weight_bytes: u64,
+    /// Those that the plan keeps on the device, at their unpacked size.
+    pub resident_weight_bytes: u64,
+    /// How many of its passes a request has.
+    pub passes: f64,
+    /// Bytes streamed for it in a request.
+    pub streamed_bytes: u64,
+    /// Its time in a request.
+    pub seconds: f64,
+}
+
 /// A tensor that the runtime left as it was.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
@@ -143,10 +163,12 @@ pub struct Unmanaged {
     pub reason: &'static str,
 }
 
-/// What a budget would cost, by the planner's estimate.
+/// What a budget would cost, by the planner's estimate. Where models take turns, a pass is a whole request.
 #[derive(Debug, Clone, Copy, Serialize)]
 #[non_exhaustive]
 pub struct Forecast {
+    /// The names of the models that it covers, with commas between them.
+    pub models: &'static str,
     /// The budget that was asked about.
     pub budget_bytes: u64,
     /// How much of it the plan would use.

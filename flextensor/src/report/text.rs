@@ -2,18 +2,29 @@
 
 use super::{BlockTimes, Forecast, Memory, Report, Timing};
 use bytesize::ByteSize;
+use parking_lot::Mutex;
+use std::collections::BTreeSet;
 use std::fmt::{self, Display, Formatter};
 
 /// Longer lists are cut short in the table. The serialised report has them whole.
 const MOST_ROWS: usize = 16;
 const MOST_NAMES: usize = 4;
 
-/// `with_more` holds the forecasts for this budget and for a larger one.
+/// Names with commas between them. Each list is kept for good, so that a forecast can be copied.
+pub fn list<'a>(names: impl Iterator<Item = &'a str>) -> &'static str {
+    static LISTS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let (list, mut lists) = (names.collect::<Vec<_>>().join(", "), LISTS.lock());
+    let list = lists.get(list.as_str()).copied().unwrap_or_else(|| list.leak());
+    lists.insert(list);
+    list
+}
+
+/// `with_more` gives the forecasts for this budget and for a larger one, if any is faster.
 pub fn verdict(
     memory: &Memory,
     timing: Option<&Timing>,
     source: &str,
-    with_more: Option<(Forecast, Forecast)>,
+    with_more: impl FnOnce() -> Option<(Forecast, Forecast)>,
 ) -> String {
     if memory.resident_weight_bytes == memory.weight_bytes && memory.packed_weight_bytes == 0 {
         return "Every weight is resident, so more memory would not make it faster.".into();
@@ -29,11 +40,11 @@ pub fn verdict(
         (_, unpack) if unpack >= 10.0 => format!("Unpacking weights takes {unpack}% of a pass"),
         _ => format!("Compute takes {}% of a pass", percent(timing.compute_seconds)),
     };
-    match with_more.map(|(now, more)| (now.pass_seconds / more.pass_seconds, more.budget_bytes - now.budget_bytes)) {
-        Some((factor, bytes)) if factor >= 1.05 => {
+    match with_more().map(|(now, more)| (now.pass_seconds / more.pass_seconds, more.budget_bytes - now.budget_bytes)) {
+        Some((factor, bytes)) => {
             format!("{limit}; {} more would make it {factor:.1}× as fast.", ByteSize(bytes))
         }
-        _ => format!("{limit}; more memory would buy little."),
+        None => format!("{limit}; more memory would buy little."),
     }
 }
 
@@ -42,8 +53,9 @@ fn folded(blocks: &[BlockTimes]) -> Vec<(BlockTimes, usize)> {
     let (mut rows, mut positions) = (Vec::<(BlockTimes, usize)>::new(), std::collections::HashMap::new());
     for block in blocks {
         let (path, rest) = block.name.split_at(block.name.find(':').unwrap_or(block.name.len()));
+        let (model, path) = path.split_at(path.rfind('/').map_or(0, |at| at + 1));
         let segments = path.split('.').map(|segment| if segment.parse::<u64>().is_ok() { "*" } else { segment });
-        let name = segments.collect::<Vec<_>>().join(".") + rest;
+        let name = model.to_owned() + &segments.collect::<Vec<_>>().join(".") + rest;
         let at = *positions.entry(name.clone()).or_insert_with(|| {
             rows.push((BlockTimes { name, ..BlockTimes::default() }, 0));
             rows.len() - 1
@@ -104,7 +116,19 @@ impl Display for Report {
         if let Some(timing) = &self.timing {
             let (measured, predicted) = (timing.pass_seconds * 1e3, timing.predicted_seconds * 1e3);
             let rate = timing.link_bytes_per_second / 1e9;
-            writeln!(f, "  pass      {measured:.1} ms, predicted {predicted:.1} ms; link {rate:.1} GB/s")?;
+            writeln!(f, "  {:9} {measured:.1} ms, predicted {predicted:.1} ms; link {rate:.1} GB/s", self.unit())?;
+            for model in self.models.iter().filter(|_| self.models.len() > 1) {
+                let [resident, all, streamed] =
+                    [model.resident_weight_bytes, model.weight_bytes, model.streamed_bytes].map(size);
+                write!(
+                    f,
+                    "  model     {} × {:.0}: {:.1} ms; ",
+                    printable(&model.name),
+                    model.passes,
+                    model.seconds * 1e3
+                )?;
+                writeln!(f, "{resident} of {all} resident, {streamed} streamed")?;
+            }
             self.fmt_blocks(f)?;
         }
         if !self.unmanaged.is_empty() {
@@ -120,6 +144,10 @@ impl Display for Report {
 }
 
 impl Report {
+    fn unit(&self) -> &'static str {
+        if self.models.iter().filter(|model| model.passes > 0.0).count() > 1 { "request" } else { "pass" }
+    }
+
     fn fmt_blocks(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let mut rows = folded(&self.blocks);
         let others = rows.len().saturating_sub(MOST_ROWS);
@@ -129,7 +157,11 @@ impl Report {
             rows.truncate(MOST_ROWS);
         }
         let width = rows.iter().map(|(row, _)| row.name.chars().count()).fold(20, usize::max);
-        writeln!(f, "\n  {:width$} count   streamed  transfer   compute    unpack      wait", "block (ms a pass)")?;
+        writeln!(
+            f,
+            "\n  {:width$} count   streamed  transfer   compute    unpack      wait",
+            format!("block (ms a {})", self.unit())
+        )?;
         for (row, count) in &rows {
             write!(f, "  {:width$} {count:5} {:>10}", printable(&row.name), ByteSize(row.streamed_bytes).to_string())?;
             for seconds in [row.transfer_seconds, row.compute_seconds, row.unpack_seconds, row.wait_seconds] {

@@ -1,9 +1,11 @@
 //! Timed passes in the Chrome trace format.
 
+use crate::profile::Pass;
+use crate::residency::RangeId;
 use serde_json::{Value, json};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Track {
+enum Track {
     Compute,
     Unpack,
     Wait,
@@ -12,20 +14,40 @@ pub enum Track {
 
 /// Times are in seconds since the runtime was made.
 #[derive(Debug, Clone)]
-pub struct Activity {
-    pub track: Track,
-    pub weight: String,
-    pub block: String,
-    pub start: f64,
-    pub seconds: f64,
+struct Activity {
+    track: Track,
+    weight: String,
+    block: String,
+    start: f64,
+    seconds: f64,
 }
 
 /// The compute, unpacking, waits and transfers of the latest timed passes.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Timeline(Vec<Activity>);
 
 impl Timeline {
-    pub(crate) fn new(mut activities: Vec<Activity>) -> Self {
+    /// `names` gives those of a weight and of its block, unless it is gone.
+    pub(crate) fn new<'a>(
+        passes: impl Iterator<Item = &'a Pass>,
+        names: impl Fn(RangeId) -> Option<(String, String)>,
+    ) -> Self {
+        let mut activities = Vec::new();
+        for (pass, used) in passes.flat_map(|pass| pass.uses.iter().map(move |used| (pass, used))) {
+            let Some((weight, block)) = names(used.id) else { continue };
+            let (arrived, began) = (used.asked + used.wait, used.asked + used.wait + used.unpack);
+            let transfer = used.transfer.unwrap_or_default().map(f64::from);
+            let spans = [
+                (Track::Wait, used.asked, used.wait),
+                (Track::Unpack, arrived, used.unpack),
+                (Track::Compute, began, used.compute),
+                (Track::Transfer, transfer[0], transfer[1] - transfer[0]),
+            ];
+            for (track, start, seconds) in spans.into_iter().filter(|(.., seconds)| *seconds > 0.0) {
+                let (weight, block) = (weight.clone(), block.clone());
+                activities.push(Activity { track, weight, block, start: pass.start + start, seconds });
+            }
+        }
         activities.sort_by(|a, b| a.start.total_cmp(&b.start));
         Self(activities)
     }

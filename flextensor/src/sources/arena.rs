@@ -1,7 +1,7 @@
 //! Host memory for resident weights. It takes few mappings, and what is freed leaves the process at once.
 //!
 //! A written weight is read directly where it lies. Another thread may be doing so when it is evicted, so its address must
-//! go on showing its bytes. Such memory is therefore not freed but *retired*: backed by the spill file, and its pages dropped.
+//! go on showing its bytes. Such memory is therefore not freed but *remapped*: backed by the spill file, and its pages dropped.
 
 use super::home::Extent;
 use super::mapping::Mapping;
@@ -39,7 +39,7 @@ struct Pages {
     users: Vec<u8>,
     /// Where the last block that there has been ends.
     end: usize,
-    /// Where the spill file backs the slab, once a block has been retired. It then takes no new blocks.
+    /// Where the spill file backs the slab, once a block has been remapped. It then takes no new blocks.
     backing: Option<Extent>,
 }
 
@@ -128,7 +128,7 @@ impl Block {
     /// # Safety
     ///
     /// Nothing is writing to any block of the arena, and this one is never written again.
-    pub unsafe fn retire(&self, spill: &Spill) -> Result<Extent> {
+    pub unsafe fn remap(&self, spill: &Spill) -> Result<Extent> {
         let (memory, pages) = (&self.slab.memory, &mut *self.slab.pages.lock());
         let whole = memory.span().part(0, pages.end);
         let bytes = self.offset()..self.offset() + self.span.len;
@@ -158,7 +158,7 @@ impl Drop for Block {
         let start = pages.start + usize::from(users[pages.start] > 0);
         let end = pages.end - usize::from(users[pages.end - 1] > 0);
         if start < end {
-            // SAFETY: no block in memory touches these pages, and the file has the bytes of those that are retired.
+            // SAFETY: no block in memory touches these pages, and the file has the bytes of those that are remapped.
             unsafe { self.slab.memory.drop_pages(self.slab.memory.span().part(start * PAGE, (end - start) * PAGE)) };
         }
     }
@@ -169,20 +169,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_retired_blocks_address_keeps_its_bytes_while_its_neighbours_are_written_retired_and_freed() {
+    fn a_remapped_blocks_address_keeps_its_bytes_while_its_neighbours_are_written_remapped_and_freed() {
         let (arena, spill) = (Arena::default(), Spill::new(None, None));
         let lens = [100, 5000, 64, 70_000, SMALLEST_ALONE + 7, 3, 9000, 1];
         let mut blocks: Vec<_> = lens.iter().map(|&len| Some(arena.allocate(len).unwrap())).collect();
-        let mut retired = Vec::new();
-        // SAFETY: each span is a live block's, or a retired one's whose extent is kept.
+        let mut remapped = Vec::new();
+        // SAFETY: each span is a live block's, or a remapped one's whose extent is kept.
         unsafe {
             for (round, at) in [1, 4, 2, 7, 5, 0].into_iter().enumerate() {
                 blocks.iter().flatten().for_each(|block| block.span().as_mut().fill(round as u8 + 1));
                 let block = blocks[at].take().unwrap();
-                retired.push((block.span(), block.retire(&spill).unwrap(), round as u8 + 1));
+                remapped.push((block.span(), block.remap(&spill).unwrap(), round as u8 + 1));
             }
             drop(blocks);
-            for (span, extent, value) in retired {
+            for (span, extent, value) in remapped {
                 let mut stored = vec![0; span.len];
                 super::super::Home::File(extent.clone()).read(0, &mut stored).unwrap();
                 assert!(span.as_ref().iter().chain(&stored).all(|byte| *byte == value));

@@ -1,6 +1,6 @@
 //! Reads tiny weights together, since a read of 4 KiB costs nearly as much as one of 256.
 
-use super::cargo::{Cargo, Supply};
+use super::form::{Form, Supply};
 use super::home::{BOUNCE, Extent, Home};
 use super::memory::Span;
 use crate::error::Result;
@@ -12,15 +12,15 @@ const LARGEST_GAP: u64 = 128 << 10;
 /// Below this size a weight fits into one read, from whatever dtype it is converted.
 pub const TINY: usize = BOUNCE / 32;
 
-/// Fills each span with its cargo, which is [`TINY`].
+/// Fills each span with its form, which is [`TINY`].
 ///
 /// # Safety
 ///
 /// The spans are host memory that nothing else uses.
-pub unsafe fn read_bundle<'a>(weights: impl Iterator<Item = &'a (Arc<Cargo>, Span)>) -> Result<()> {
+pub unsafe fn read_bundle<'a>(weights: impl Iterator<Item = &'a (Arc<Form>, Span)>) -> Result<()> {
     let mut extents = Vec::new();
-    for (cargo, into) in weights {
-        match cargo.supply() {
+    for (form, into) in weights {
+        match form.supply() {
             // SAFETY: by the contract.
             Supply::Stored(Home::File(extent)) => extents.push((extent, unsafe { into.as_mut() })),
             // SAFETY: by the contract.

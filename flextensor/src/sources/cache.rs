@@ -1,7 +1,7 @@
 //! A folder of packed weights, one file each: the packed bytes, a label in JSON, and the label's length as a `u64`.
 
-use super::cargo::{Cargo, Supply};
 use super::file::{Caching, DataFile, Throttle};
+use super::form::{Form, Supply};
 use super::home::{Extent, Home};
 use super::version::Version;
 use crate::atomic::PartialFile;
@@ -49,9 +49,9 @@ impl Cached {
 }
 
 /// The packed form of a weight; `None` if it would save too little. A checkpoint's weights go through the cache.
-pub fn pack(raw: &Arc<Cargo>, layout: Layout, cache: Option<&Cache>) -> Result<Option<Arc<Cargo>>> {
+pub fn pack(raw: &Arc<Form>, layout: Layout, cache: Option<&Cache>) -> Result<Option<Arc<Form>>> {
     let Some((cache, extent)) = cache.zip(raw.in_checkpoint()) else {
-        return Ok(raw.survey(layout)?.map(|shape| Cargo::packed(raw.clone(), shape, None)));
+        return Ok(raw.scan(layout)?.map(|shape| Form::packed(raw.clone(), shape, None)));
     };
     // The name leaves out the checkpoint's version, so a new entry replaces a stale one.
     let checkpoint = std::path::absolute(extent.file.path()).map_err(Error::io("find", extent.file.path()))?;
@@ -59,12 +59,12 @@ pub fn pack(raw: &Arc<Cargo>, layout: Layout, cache: Option<&Cache>) -> Result<O
     let path = cache.directory.join(format!("{:032x}.packed", xxh3_128(key.as_bytes())));
     let source = extent.file.identity();
     if let Some((shape, cached)) = cache.check(&path, source, raw.len) {
-        return Ok(Some(Cargo::packed(raw.clone(), shape, Some(cached))));
+        return Ok(Some(Form::packed(raw.clone(), shape, Some(cached))));
     }
-    let Some(shape) = raw.survey(layout)? else { return Ok(None) };
+    let Some(shape) = raw.scan(layout)? else { return Ok(None) };
     let written = cache.write(&path, source, raw, &shape);
     let cached = written.inspect_err(|error| tracing::warn!("a packed weight is not cached: {}", error.in_full()));
-    Ok(Some(Cargo::packed(raw.clone(), shape, cached.ok())))
+    Ok(Some(Form::packed(raw.clone(), shape, cached.ok())))
 }
 
 impl Cache {
@@ -101,7 +101,7 @@ impl Cache {
         ))
     }
 
-    fn write(&self, path: &Path, source: [u64; 7], raw: &Cargo, shape: &Shape) -> Result<Cached> {
+    fn write(&self, path: &Path, source: [u64; 7], raw: &Form, shape: &Shape) -> Result<Cached> {
         let partial = self.new_file(path)?;
         let (supply, len) = (Supply::Encoded(raw.raw_home(), Arc::new(shape.clone())), shape.packed_bytes());
         let mut buffer = Vec::new();

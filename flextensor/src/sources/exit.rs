@@ -1,14 +1,15 @@
 //! Keeps our threads out of libtorch while the process exits, which destroys libtorch's globals.
 
 use crate::fork::Process;
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{RecursiveRwLock, RecursiveRwLockReadGuard};
 use std::sync::OnceLock;
 
-static IN_LIBTORCH: RwLock<()> = RwLock::new(());
+/// A thread that holds it may be waiting for another that wants it, so readers must not queue behind the writer.
+static IN_LIBTORCH: RecursiveRwLock<()> = RecursiveRwLock::new(());
 static PROCESS: OnceLock<Process> = OnceLock::new();
 
 /// `exit` waits while the result lives. Once `exit` has begun, this never returns.
-pub fn hold_off() -> RwLockReadGuard<'static, ()> {
+pub fn hold_off() -> RecursiveRwLockReadGuard<'static, ()> {
     extern "C" fn wait_and_close() {
         // A forked child has none of the threads that it would wait for.
         if PROCESS.get().is_some_and(|process| process.is_current()) {

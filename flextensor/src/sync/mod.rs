@@ -1,12 +1,19 @@
 //! Locks and threads. Unit tests get ones that shuttle can schedule.
 
+#[cfg(not(test))]
+mod condvar;
 #[cfg(test)]
 mod scheduled;
+mod threads;
 
 #[cfg(not(test))]
-pub use parking_lot::{Condvar, Mutex, MutexGuard};
+pub use {
+    condvar::Condvar,
+    parking_lot::{Mutex, MutexGuard},
+};
 #[cfg(test)]
 pub use scheduled::*;
+pub use threads::{ThreadToken, is_autograd_thread};
 
 /// Starts a thread, and returns what waits for its end. `None` if the system has no thread to give.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<Box<dyn FnOnce() + Send>> {

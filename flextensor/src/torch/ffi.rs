@@ -204,6 +204,7 @@ unsafe extern "C" {
     pub fn ft_generator_twister(generator: *mut Generator, twister: *mut Twister, sets: bool);
     /// Splits `0..count` among libtorch's threads. The callback gets a start and a length.
     pub fn ft_parallel(count: usize, callback: RangeCallback, context: *const c_void) -> Failure;
+    pub fn ft_is_in_parallel_region() -> bool;
     /// Logs this thread's allocations from now on, or hides them from an outer log.
     pub fn ft_log_begin(is_on: bool) -> *mut Logging;
     pub fn ft_log_end(logging: *mut Logging, callback: extern "C" fn(*mut c_void, &Allocation), context: *mut c_void);

@@ -62,12 +62,15 @@ pub struct Access {
     pub written: Option<Range<usize>>,
     /// It is written, and has gradients.
     pub trains: bool,
-    /// The operator picks a few rows by an index, so it may read them where they lie.
+    /// The operator picks a few rows by an index, so it may read them where they lie. A keeper that brings in the whole
+    /// table all the same clears this.
     pub is_lookup: bool,
     /// The kernel is known to give the same bits at any address that its elements can have.
     pub takes_any_alignment: bool,
     /// Set by the keeper: where the storage's first byte is, or would be if it were needed.
     pub address: usize,
+    /// For the keeper to note what it needs on release.
+    pub token: usize,
 }
 
 /// Keeps bytes on the device, at their addresses, until it is dropped.

@@ -25,6 +25,6 @@ pub use handover::{copy_of, release};
 pub use keeper::Lease;
 pub use keeper::{Access, Keeper, Pointer, Rows};
 pub use mode::suspend;
-pub use parallel::parallel;
+pub use parallel::{is_in_parallel_region, parallel};
 pub use storage::{Facts, Storage, Tag, base_of};
 pub use version::check_version;

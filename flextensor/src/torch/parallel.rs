@@ -25,3 +25,9 @@ pub fn parallel(count: usize, work: impl Fn(Range<usize>) -> Result<()> + Sync) 
     unsafe { ffi::check(ffi::ft_parallel(count, run, (&raw const share).cast()))? };
     outcome.into_inner()
 }
+
+/// Whether this thread is working on a share of some operator.
+pub fn is_in_parallel_region() -> bool {
+    // SAFETY: it only reads a thread-local flag.
+    unsafe { ffi::ft_is_in_parallel_region() }
+}

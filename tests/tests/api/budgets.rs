@@ -50,14 +50,15 @@ fn the_stages_of_a_pipeline_take_turns_in_one_budget(device: Device) {
     let (fixtures, x) = ([0, 1].map(|_| Fixture::new(device, Stack::of(6))), input(device));
     let shared = runtime(device, 8 * MATRIX);
     let models = fixtures.each_ref().map(|fixture| shared.load(fixture.path(), Stack::of(6)).unwrap());
-    for stage in [0, 1, 0] {
+    // A stage that ran as long as the last time would rightly end by fetching for the next.
+    for (stage, passes) in [(0, 200), (1, 200), (0, 150)] {
         let expected = fixtures[stage].plain.forward(&x);
         let streamed_after = |passes| {
             (0..passes).for_each(|_| assert_same(&models[stage].forward(&x), &expected));
             shared.report().counters.streamed_bytes
         };
         assert_eq!(
-            streamed_after(200),
+            streamed_after(passes),
             streamed_after(10),
             "stage {stage} never became resident:\n{}",
             shared.report()

@@ -18,7 +18,7 @@ use std::sync::Arc;
 /// let y = x.apply(&up).relu().apply(&down);
 /// ```
 #[must_use = "a block ends when this is dropped"]
-pub struct Block(Option<(Arc<Engine>, u64)>);
+pub struct Block(Option<(Arc<Engine>, (usize, u64))>);
 
 impl Block {
     /// Begins a block over `modules`, which may be a tuple or slice of references.
@@ -28,22 +28,24 @@ impl Block {
 
     fn announce(name: &str, uses: &dyn Fn(&mut Visitor), chooses_among: &dyn Fn(&mut Visitor)) -> Self {
         let mut keeper: Option<Arc<Engine>> = None;
-        let mut gather = |visit: &dyn Fn(&mut Visitor)| {
-            let (mut ids, mut is_wanted) = (Vec::new(), true);
+        let mut gather = |visit: &dyn Fn(&mut Visitor), are_choices: bool| {
+            let (mut ids, mut is_wanted, mut is_known) = (Vec::new(), true, false);
             visit(&mut Visitor::new(false, &mut |found, _| {
                 let Found::Tensor(tensor) = found else { return ControlFlow::Continue(()) };
                 let note = |engine: &Engine, id| {
                     is_wanted = keeper.is_some() || engine.wants_hints();
                     if is_wanted && std::ptr::eq(engine, &**keeper.get_or_insert_with(|| engine.share())) {
-                        ids.push(id);
+                        // Choices are marked all at once, and there may be very many.
+                        is_known = are_choices && ids.is_empty() && engine.is_on_demand(id);
+                        ids.extend((!is_known).then_some(id));
                     }
                 };
                 Engine::with(tensor, note);
-                if is_wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+                if is_wanted && !is_known { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             }));
             is_wanted.then_some(ids)
         };
-        let ids = gather(uses).and_then(|ids| Some((ids, gather(chooses_among)?)));
+        let ids = gather(uses, false).and_then(|ids| Some((ids, gather(chooses_among, true)?)));
         Self(
             keeper.zip(ids).and_then(|(engine, (ids, choices))| {
                 engine.enter_block(name, &ids, &choices).map(|entry| (engine, entry))

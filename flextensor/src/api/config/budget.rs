@@ -45,6 +45,12 @@ impl Budget {
     }
 }
 
+impl From<u64> for Budget {
+    fn from(bytes: u64) -> Self {
+        Self::Bytes(bytes)
+    }
+}
+
 impl FromStr for Budget {
     type Err = Error;
 

@@ -108,6 +108,7 @@ options! {
 pub struct Config {
     pub(crate) options: Options,
     file: Option<PathBuf>,
+    ignores_environment: bool,
     pub(crate) strategy: Option<Arc<dyn Strategy>>,
     pub(crate) on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
 }
@@ -198,6 +199,12 @@ impl Config {
         self
     }
 
+    /// Leaves out all `FT_*` variables, as a library may want to for a runtime of its own. A file named in code still counts.
+    pub fn ignore_environment(mut self) -> Self {
+        self.ignores_environment = true;
+        self
+    }
+
     /// Places weights by a rule of your own.
     pub fn strategy(mut self, strategy: impl Strategy + 'static) -> Self {
         self.strategy = Some(Arc::new(strategy));
@@ -205,7 +212,7 @@ impl Config {
     }
 
     /// Is told how a load proceeds. With it, `load` brings in the resident weights before it returns, and not during
-    /// the first pass. It must not use the runtime or its tensors.
+    /// the first pass. It may use the runtime and its other models.
     pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         self.on_progress = Some(Arc::new(callback));
         self
@@ -221,6 +228,7 @@ impl Config {
     /// Fills in what variables and the file say.
     pub(crate) fn resolved(mut self) -> Result<Self> {
         let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        let variables = variables.filter(|_| !self.ignores_environment);
         self.options = self.options.over(external::options(variables, self.file.take())?);
         Ok(self)
     }

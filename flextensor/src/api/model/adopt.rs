@@ -3,10 +3,11 @@
 use super::inventory::{Holding, Inventory};
 use crate::api::annotate::LAYER_TENSORS;
 use crate::api::config::{Config, Progress, WeightInfo, device_name};
-use crate::engine::{Contents, Engine, Label};
+use crate::engine::{Contents, Engine, Label, key_of};
 use crate::error::{Error, Result};
 use crate::planner::Placement;
 use crate::report::Unmanaged;
+use crate::residency::RangeId;
 use crate::sources::{Home, HostBytes, Span};
 use crate::sync::Mutex;
 use crate::torch::{Storage, Tag};
@@ -51,7 +52,12 @@ impl Drop for MovedOut {
 
 impl Adopter<'_> {
     /// `homes` has the storages whose bytes lie elsewhere. All others hold their own.
-    pub fn adopt(&self, inventory: &Inventory, homes: FxHashMap<usize, Home>, findings: &mut Findings) -> Result<()> {
+    pub fn adopt<M>(
+        &self,
+        inventory: &Inventory,
+        homes: FxHashMap<usize, Home>,
+        findings: &mut Findings,
+    ) -> Result<()> {
         let selection = self.config.selection()?;
         let holdings = self.choose(inventory, &homes, findings)?;
         let mut groups = FxHashMap::default();
@@ -73,7 +79,9 @@ impl Adopter<'_> {
             .on_progress
             .as_ref()
             .map(|tell| |done_bytes, total_bytes| tell(Progress { done_bytes, total_bytes }));
-        let register = |weights| self.engine.register(weights, progress.as_ref().map(|progress| progress as _));
+        let register = |weights| {
+            self.engine.register(&short_name::<M>(), weights, progress.as_ref().map(|progress| progress as _))
+        };
         self.hand_over(holdings, labels, homes, register)
     }
 
@@ -86,10 +94,10 @@ impl Adopter<'_> {
         }
         let labels = holdings.iter().map(|holding| {
             let fixed = holding.places.iter().any(|(at, _)| at.resident).then_some(Placement::Resident);
-            Label { fixed, is_dormant: is_stashed, is_hidden: false, ..label(holding, &mut FxHashMap::default()) }
+            Label { fixed, is_cold: is_stashed, is_hidden: false, ..label(holding, &mut FxHashMap::default()) }
         });
         let labels = labels.collect();
-        self.hand_over(holdings, labels, homes, |tensors| self.engine.admit(tensors))
+        self.hand_over(holdings, labels, homes, |tensors| self.engine.controller()?.admit(tensors, None))
     }
 
     fn hand_over(
@@ -97,7 +105,7 @@ impl Adopter<'_> {
         holdings: Vec<&Holding>,
         labels: Vec<Label>,
         mut homes: FxHashMap<usize, Home>,
-        register: impl FnOnce(Vec<(Label, Contents)>) -> Result<Vec<usize>>,
+        register: impl FnOnce(Vec<(Label, Contents)>) -> Result<Vec<RangeId>>,
     ) -> Result<()> {
         // A storage of ours stays in place, since views that we cannot see may share it. Its memory moves out.
         let (mut weights, mut moved_out) = (Vec::with_capacity(labels.len()), MovedOut(Vec::new()));
@@ -120,7 +128,7 @@ impl Adopter<'_> {
         let storages: Vec<_> = storages.collect();
         holdings.iter().zip(&storages).for_each(|(holding, storage)| rebind(holding, storage));
         for ((holding, storage), id) in holdings.into_iter().zip(storages).zip(ids) {
-            storage.tag(Tag::new(self.engine.clone(), id));
+            storage.tag(Tag::new(self.engine.clone(), key_of(id)));
             rebind(holding, &storage);
         }
         outcome
@@ -188,6 +196,12 @@ impl Adopter<'_> {
     }
 }
 
+/// A type's name without its modules, as in `Vec<Linear>`.
+fn short_name<M>() -> String {
+    let parts = std::any::type_name::<M>().trim_start_matches('&').split_inclusive(['<', '(', '[', ' ', '&']);
+    parts.map(|part| part.rsplit("::").next().unwrap_or(part)).collect()
+}
+
 fn label<'h>(holding: &'h Holding, groups: &mut FxHashMap<&'h str, u32>) -> Label {
     let (name, kind) = (holding.name(), holding.views[0].f_kind().ok());
     let kind = kind.filter(|_| holding.views.iter().all(|view| view.f_kind().ok() == kind));
@@ -199,7 +213,7 @@ fn label<'h>(holding: &'h Holding, groups: &mut FxHashMap<&'h str, u32>) -> Labe
         name: name.to_owned(),
         is_hidden: holding.is_unnamed || fields.peek().is_none(),
         // What has no name may be only what autograd has saved.
-        is_dormant: holding.is_unnamed || (fields.peek().is_some() && fields.all(|(at, _)| at.by_rows)),
+        is_cold: holding.is_unnamed || (fields.peek().is_some() && fields.all(|(at, _)| at.by_rows)),
         on_demand: holding.places.iter().any(|(at, _)| at.on_demand),
         group: is_in_layer.then(|| *groups.entry(module).or_insert(next_group)),
         ..Label::default()

@@ -30,7 +30,7 @@ pub fn load<M: Offloadable>(
 ) -> Result<(M, VarStore, Findings)> {
     let (catalog, vars) = (Rc::new(checkpoint.open(open)?), VarStore::new(adopter.device));
     // The other half is for the operator that is being computed.
-    let room = (adopter.engine.room_for(catalog.bytes)? / 2).max(LEAST_ROOM) as usize;
+    let room = (adopter.engine.controller()?.room_for(catalog.bytes)? / 2).max(LEAST_ROOM) as usize;
     let supplier = Supplier::new(&vars, catalog.clone(), checkpoint.kind, spill, room);
     let (model, tape) = deferred::record(Box::new(supplier), || construct(&vars.root()))?;
     let (mut inventory, mut findings) = (Inventory::of(&model, &vars), Findings::default());
@@ -48,7 +48,7 @@ pub fn load<M: Offloadable>(
             copies.push(parts);
         }
     }
-    adopter.adopt(&inventory, homes, &mut findings)?;
+    adopter.adopt::<M>(&inventory, homes, &mut findings)?;
     copies.iter().try_for_each(|parts| copy_in(parts, checkpoint))?;
     Ok((model, vars, findings))
 }

@@ -2,7 +2,7 @@
 
 use crate::devices::{Stamp, Transfer};
 use crate::error::{Error, Result};
-use crate::sources::{self, Batch, Cargo, Pool, Span, Turn};
+use crate::sources::{self, Batch, Form, Pool, Span, Turn};
 use crate::sync::Mutex;
 use std::sync::{Arc, OnceLock};
 
@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 const MOST_WEIGHTS: usize = 256;
 
 /// A weight that has been abandoned leaves a gap.
-type Weights = Vec<Option<(Arc<Cargo>, Span)>>;
+type Weights = Vec<Option<(Arc<Form>, Span)>>;
 
 struct Contents {
     /// `None` once the reading has begun.
@@ -41,8 +41,8 @@ impl Bundler {
     /// # Safety
     ///
     /// `into` is host memory that is left to the member until that has been waited for or abandoned.
-    pub unsafe fn add(&self, cargo: &Arc<Cargo>, into: Span) -> Member {
-        let (weight, mut newest) = (Some((cargo.clone(), into)), self.newest.lock());
+    pub unsafe fn add(&self, form: &Arc<Form>, into: Span) -> Member {
+        let (weight, mut newest) = (Some((form.clone(), into)), self.newest.lock());
         if let Some(first) = &*newest
             && let Some(weights) = first.contents.weights.lock().as_mut().filter(|weights| weights.len() < MOST_WEIGHTS)
         {

@@ -3,12 +3,16 @@
 mod bundle;
 mod read;
 
-use super::{Address, Begun, Buffer, Capacity, Device, Fetch, Traits, Transfer, host_memory, rows};
+use super::{
+    Address, Begun, Buffer, Capacity, Destination, Device, Fetch, Statistics, Traits, Unpacker, Wanted, host_memory,
+    rows,
+};
 use crate::codec::{self, Isa, Shape};
 use crate::error::{Error, Result};
-use crate::planner::{Link, Size, Unpacking};
+use crate::planner::{Link, Unpacking};
+use crate::residency::Size;
 use crate::sources::{
-    Arena, Block, Cargo, DataFile, Extent, Home, HostBytes, Memory, PAGE, Pool, Span, Spill, TINY, Turn, trim_heap,
+    Arena, Block, DataFile, Extent, Form, Home, HostBytes, Memory, PAGE, Pool, Span, Spill, TINY, Turn, trim_heap,
 };
 use crate::sync::Mutex;
 use crate::torch::{self, Rows};
@@ -16,7 +20,6 @@ use bundle::Bundler;
 use read::Read;
 use rustc_hash::FxHashMap;
 use std::any::Any;
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -33,6 +36,10 @@ static POISONS: AtomicBool = AtomicBool::new(false);
 /// From now on, fills evicted memory with NaNs, so that a stale read cannot give the right result by luck.
 pub fn poison_evicted_memory() {
     POISONS.store(true, Ordering::Relaxed);
+}
+
+pub fn poisons_evicted_memory() -> bool {
+    POISONS.load(Ordering::Relaxed)
 }
 
 static HIDES_ADDRESSES: AtomicBool = AtomicBool::new(false);
@@ -81,11 +88,19 @@ impl Cpu {
         let traits = Traits {
             model: "cpu".into(),
             source: "disk",
-            link: Link { rate: 5e9, latency: 15e-6, bundled_rate: 4e9, slack: 0.5e-3, has_head_starts: true },
+            link: Link {
+                rate: 5e9,
+                latency: 15e-6,
+                bundled_rate: 4e9,
+                slack: 0.5e-3,
+                smallest_partial: Some(SMALLEST_IN_PLACE + 2 * PAGE),
+            },
             compute_rate: 20e9,
             unpacking: Unpacking { rate: 11e9 * f64::from(tch::get_num_threads().clamp(1, 6)), latency: 10e-6 },
             interference: 0.1,
             is_host: true,
+            size,
+            overhead: |_| 0,
             slabs: None,
         };
         let pool = Pool::of_readers("flextensor-read", READERS);
@@ -98,6 +113,11 @@ impl Cpu {
     }
 }
 
+fn size(len: usize) -> Size {
+    let slot = if len < SMALLEST_IN_PLACE { len.next_multiple_of(64) } else { len.next_multiple_of(PAGE) + 2 * PAGE };
+    Size { moved: len as u64, kept: len as u64, slot: slot as u64 }
+}
+
 impl Device for Cpu {
     fn traits(&self) -> &Traits {
         &self.traits
@@ -107,61 +127,55 @@ impl Device for Cpu {
         Ok(host_memory())
     }
 
-    fn size(&self, len: usize) -> Size {
-        let slot =
-            if len < SMALLEST_IN_PLACE { len.next_multiple_of(64) } else { len.next_multiple_of(PAGE) + 2 * PAGE };
-        Size { moved: len as u64, kept: len as u64, slot: slot as u64 }
+    fn statistics(&self) -> Statistics {
+        Statistics { link: self.pool.meter(), ..Statistics::default() }
     }
 
-    fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>> {
-        Ok(Box::new(Memory::new(len)?))
+    fn allocate(&self, wanted: Wanted) -> Result<Box<dyn Buffer>> {
+        Ok(match wanted {
+            Wanted::Weight(len) => Box::new(self.arena.allocate(len)?),
+            Wanted::Buffer(len) => Box::new(Memory::new(len)?),
+            Wanted::Adopted(buffer) => buffer,
+        })
     }
 
-    fn allocate_resident(&self, len: usize) -> Result<Box<dyn Buffer>> {
-        Ok(Box::new(self.arena.allocate(len)?))
-    }
-
-    fn shared_pages(&self, cargo: &Cargo) -> Option<Box<dyn Buffer>> {
-        Some(Box::new(cargo.shared_pages()?))
-    }
-
-    unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)> {
-        let Fetch { cargo, into, turn, .. } = fetch;
-        // One that an operator waits for must not be held up by others.
-        if cargo.len < TINY && turn != Turn::First && fetch.begun.is_none() {
-            // SAFETY: passed on to the caller.
-            return Ok((into.address, Arc::new(unsafe { self.bundler.add(cargo, into.part(0, cargo.len)) })));
+    unsafe fn fetch(&self, fetch: Fetch) -> Result<Begun> {
+        let Fetch { form, into, turn, .. } = fetch;
+        let part = into.part(0, form.len);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if let Some(free) = fetch.free {
+                return Ok(Read::begin(&self.pool, form, into, free, fetch.begun));
+            }
+            // One that an operator waits for must not be held up by others.
+            if form.len < TINY && turn != Turn::First {
+                return Ok(Begun { part, transfer: Arc::new(self.bundler.add(form, part)) });
+            }
+            // A tiny read says more about latency than about the rate, and a load about the cost of fresh memory.
+            let metered = if form.len < TINY || !fetch.recurs { 0 } else { form.len };
+            let read = Read::start(&self.pool, fetch, metered);
+            Ok(Begun { part: Span { address: read.address, ..part }, transfer: Arc::new(read) })
         }
-        // A tiny read says more about latency than about the rate.
-        let metered = if cargo.len < TINY { 0 } else { cargo.len };
-        // SAFETY: passed on to the caller.
-        let read = unsafe { Read::start(&self.pool, fetch, metered) };
-        Ok((read.address, Arc::new(read)))
     }
 
-    unsafe fn begin_fetch(&self, cargo: &Cargo, into: Span, free: Span, begun: Option<Begun>) -> Option<Begun> {
+    unsafe fn spill(&self, from: Span, to: Destination) -> Result<Option<Home>> {
         // SAFETY: passed on to the caller.
-        unsafe { Read::begin(&self.pool, cargo, into, free, begun) }
+        let extent = unsafe {
+            match to {
+                Destination::New => Some(self.spill.write_from(from)?),
+                Destination::Existing(Home::File(extent), bytes) => {
+                    self.spill.rewrite(extent, from, bytes)?.then(|| extent.clone())
+                }
+                Destination::Existing(..) => None,
+                Destination::Remapped(buffer) => {
+                    (buffer as &dyn Any).downcast_ref().map(|block: &Block| block.remap(&self.spill)).transpose()?
+                }
+            }
+        };
+        Ok(extent.map(Home::File))
     }
 
-    unsafe fn store(&self, from: Span) -> Result<Home> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.spill.write_from(from) }.map(Home::File)
-    }
-
-    unsafe fn update(&self, home: &Home, from: Span, bytes: Range<usize>) -> Result<bool> {
-        let Home::File(extent) = home else { return Ok(false) };
-        // SAFETY: passed on to the caller.
-        unsafe { self.spill.rewrite(extent, from, bytes) }
-    }
-
-    unsafe fn retire(&self, buffer: &dyn Buffer) -> Result<Option<Home>> {
-        let block = (buffer as &dyn Any).downcast_ref::<Block>();
-        // SAFETY: passed on to the caller.
-        block.map(|block| unsafe { block.retire(&self.spill) }.map(Home::File)).transpose()
-    }
-
-    fn address_of(&self, raw: &Arc<Cargo>, insists: bool) -> Result<Option<Address>> {
+    fn address_of(&self, raw: &Arc<Form>, insists: bool) -> Result<Option<Address>> {
         Ok(match raw.raw_home() {
             _ if !insists && HIDES_ADDRESSES.load(Ordering::Relaxed) => None,
             Home::Memory(memory) => Some((HostBytes::span(&*memory).address, None)),
@@ -179,10 +193,24 @@ impl Device for Cpu {
         self.pool.run(unsafe { rows::jobs(table, rows, 4 * READERS) })
     }
 
-    fn check_unpacking(&self) -> Result<()> {
-        Ok(())
+    fn unpacker(&self) -> Result<&dyn Unpacker> {
+        Ok(self)
     }
 
+    fn trim(&self, is_thorough: bool) {
+        let Viewed { files, trimmed } = &mut *self.viewed.lock();
+        if is_thorough || trimmed.is_none_or(|trimmed| trimmed.elapsed() >= TRIM_INTERVAL) {
+            files.retain(|_, file| file.upgrade().inspect(|file| file.trim_views()).is_some());
+            *trimmed = Some(Instant::now());
+        }
+        if is_thorough {
+            self.arena.trim();
+            trim_heap();
+        }
+    }
+}
+
+impl Unpacker for Cpu {
     unsafe fn unpack(&self, shape: &Shape, packed: usize, into: Span) -> Result<()> {
         let (isa, packed) = (Isa::best(), Span { address: packed, len: shape.packed_bytes() });
         torch::parallel(shape.chunks(), |chunks| {
@@ -192,31 +220,5 @@ impl Device for Cpu {
             let decoded = unsafe { codec::decode(isa, shape, packed.as_ref(), chunks.start, part.as_mut()) };
             decoded.map_err(|_| Error::Device("a packed weight is damaged".into()))
         })
-    }
-
-    unsafe fn poison(&self, slot: Span) {
-        if POISONS.load(Ordering::Relaxed) {
-            // SAFETY: by the contract.
-            unsafe { slot.as_mut() }.fill(0xff);
-        }
-    }
-
-    fn take_link_time(&self) -> (u64, f64) {
-        self.pool.take_meter()
-    }
-
-    fn trim(&self) {
-        self.arena.trim();
-        self.viewed.lock().trimmed = None;
-        self.trim_views();
-        trim_heap();
-    }
-
-    fn trim_views(&self) {
-        let Viewed { files, trimmed } = &mut *self.viewed.lock();
-        if trimmed.is_none_or(|trimmed| trimmed.elapsed() >= TRIM_INTERVAL) {
-            files.retain(|_, file| file.upgrade().inspect(|file| file.trim_views()).is_some());
-            *trimmed = Some(Instant::now());
-        }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::devices::{Begun, Fetch, Stamp, Transfer};
 use crate::error::Result;
-use crate::sources::{Batch, Cargo, Extent, Home, Job, PAGE, Pool, STRETCH, Span, Supply, Turn};
+use crate::sources::{Batch, Extent, Form, Home, Job, PAGE, Pool, STRETCH, Span, Supply, Turn};
 use crate::sync::Mutex;
 use crate::torch;
 use std::sync::Arc;
@@ -30,14 +30,14 @@ impl Read {
     /// As for `Device::fetch`.
     pub unsafe fn start(
         pool: &Pool,
-        Fetch { cargo, into, alignment, turn, recurs, begun }: Fetch,
+        Fetch { form, into, alignment, turn, recurs, begun, .. }: Fetch,
         metered: usize,
     ) -> Self {
-        let supply = cargo.supply();
-        let Some(pages) = Pages::of(&supply, cargo.len, into).filter(|_| recurs) else {
+        let supply = form.supply();
+        let Some(pages) = Pages::of(&supply, form.len, into).filter(|_| recurs) else {
             begun.iter().for_each(|begun| begun.transfer.abandon());
             // SAFETY: passed on to the caller.
-            let jobs = unsafe { supply.jobs(into.part(0, cargo.len)) };
+            let jobs = unsafe { supply.jobs(into.part(0, form.len)) };
             return Self::new(into.address, pool.submit(jobs, None, turn.for_busy_jobs(), metered), None);
         };
         let done = begun.as_ref().map(|begun| begun.part);
@@ -50,23 +50,26 @@ impl Read {
         Self { misplaced, ..Self::new(pages.landed.address - excess, batch, begun) }
     }
 
+    /// Reads the whole pages that are `free` and have not been `begun`, if the form can be read straight in.
+    ///
     /// # Safety
     ///
-    /// As for `Device::begin_fetch`.
-    pub unsafe fn begin(pool: &Pool, cargo: &Cargo, into: Span, free: Span, begun: Option<Begun>) -> Option<Begun> {
-        // The file of a packed form may be another by the time that the rest is read.
-        let supply = cargo.shape().is_none().then(|| cargo.supply());
-        let Some(pages) = supply.as_ref().and_then(|supply| Pages::of(supply, cargo.len, into)) else { return begun };
-        let start = free.address.next_multiple_of(PAGE).max(pages.span.address);
-        let end = (free.end() / PAGE * PAGE).min(pages.span.end());
-        let (part, done) =
-            (Span { address: start, len: end.saturating_sub(start) }, begun.as_ref().map(|begun| begun.part));
-        let Some(more) = part.len.checked_sub(done.map_or(0, |done| done.len)).filter(|more| *more > 0) else {
-            return begun;
-        };
-        // SAFETY: passed on to the caller.
-        let batch = pool.submit(unsafe { pages.jobs(part, done) }, None, Turn::Behind(0), more);
-        Some(Begun { part, transfer: Arc::new(Self::new(start, batch, begun)) })
+    /// As for `Device::fetch`.
+    pub unsafe fn begin(pool: &Pool, form: &Form, into: Span, free: Span, begun: Option<Begun>) -> Begun {
+        let (supply, done) = (form.supply(), begun.as_ref().map(|begun| begun.part));
+        let wider = Pages::of(&supply, form.len, into).and_then(|pages| {
+            let start = free.address.next_multiple_of(PAGE).max(pages.span.address);
+            let len = (free.end() / PAGE * PAGE).min(pages.span.end()).saturating_sub(start);
+            let more = len.checked_sub(done.map_or(0, |done| done.len)).filter(|more| *more > 0)?;
+            let part = Span { address: start, len };
+            // SAFETY: passed on to the caller.
+            Some((part, unsafe { pages.jobs(part, done) }, more))
+        });
+        let (part, jobs, more) = wider.unwrap_or((done.unwrap_or(Span { len: 0, ..free }), Vec::new(), 0));
+        Begun {
+            part,
+            transfer: Arc::new(Self::new(part.address, pool.submit(jobs, None, Turn::Behind(0), more), begun)),
+        }
     }
 }
 
@@ -93,7 +96,7 @@ impl<'a> Pages<'a> {
     ///
     /// `wanted` is host memory that is left to the jobs until they have run or been dropped.
     unsafe fn jobs(&self, wanted: Span, done: Option<Span>) -> Vec<Job> {
-        let done = done.unwrap_or(Span { len: 0, ..wanted });
+        let done = done.filter(|done| done.len > 0).unwrap_or(Span { len: 0, ..wanted });
         let job = |part: Span| -> Job {
             let (extent, needed) = (self.extent.clone(), part.len.min(self.landed.end() - part.address));
             let offset = extent.offset + part.address as u64 - self.landed.address as u64;

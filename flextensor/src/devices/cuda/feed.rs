@@ -1,9 +1,9 @@
 //! Feeds the copy stream: from page-locked mirrors where the host has room for them, and else through staging buffers.
 
 use super::driver::{CopyStream, Event, Pinned};
-use crate::devices::{Fetch, Stamp, Transfer};
+use crate::devices::{Fetch, Stamp, Statistics, Transfer};
 use crate::error::Result;
-use crate::sources::{Batch, Cargo, Home, HostBytes, Job, Pool, STRETCH, Span, Supply};
+use crate::sources::{Batch, Form, Home, HostBytes, Job, Pool, STRETCH, Span, Supply};
 use crate::sync::{Condvar, Mutex};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,7 +18,7 @@ pub struct Feed {
     pool: Pool,
     shared: Arc<Shared>,
     /// The most host memory for mirrors.
-    pub mirror_budget: u64,
+    mirror_budget: u64,
 }
 
 /// What the pool's jobs need.
@@ -28,7 +28,15 @@ struct Shared {
     notes: Mutex<Vec<String>>,
     staging: Mutex<Staging>,
     returned: Condvar,
-    timed: Mutex<VecDeque<(usize, [Arc<Event>; 2])>>,
+    timed: Mutex<Timed>,
+}
+
+#[derive(Default)]
+struct Timed {
+    /// Copies that have not been added up yet, with their bytes.
+    copies: VecDeque<(usize, [Arc<Event>; 2])>,
+    bytes: u64,
+    seconds: f64,
 }
 
 struct Staging {
@@ -93,17 +101,10 @@ impl Feed {
         &self.shared.stream
     }
 
-    pub fn notes(&self) -> Vec<String> {
-        self.shared.notes.lock().clone()
-    }
-
-    pub fn can_mirror(&self, bytes: u64) -> bool {
-        self.shared.may_lock.load(Ordering::Relaxed) && bytes <= self.mirror_budget
-    }
-
     fn has_room(&self, len: usize) -> bool {
         let staged = self.shared.staging.lock().made_bytes;
-        self.can_mirror((self.stream().context.host_bytes.load(Ordering::Relaxed) + len as u64).saturating_sub(staged))
+        let mirrored = (self.stream().context.host_bytes.load(Ordering::Relaxed) + len as u64).saturating_sub(staged);
+        self.shared.may_lock.load(Ordering::Relaxed) && mirrored <= self.mirror_budget
     }
 
     /// Queues the copy, or the jobs that will. `events` is set once it is queued.
@@ -112,18 +113,18 @@ impl Feed {
     ///
     /// As for `Device::fetch`.
     pub unsafe fn start(&self, fetch: Fetch, events: &Arc<OnceLock<Copied>>) -> Result<Option<Arc<Batch>>> {
-        let Fetch { cargo, into, turn, recurs, .. } = fetch;
+        let Fetch { form, into, turn, recurs, .. } = fetch;
         let turn = turn.for_busy_jobs();
-        let (shared, events, len) = (self.shared.clone(), events.clone(), cargo.len);
-        let mirror = cargo.mirror.lock().clone();
+        let (shared, events, len) = (self.shared.clone(), events.clone(), form.len);
+        let mirror = form.mirror.lock().clone();
         if let Some(mirror) = mirror {
             // SAFETY: a mirror waits for the GPU before it is freed; `into` is the caller's to give.
             let _ = events.set(unsafe { shared.copy_whole(mirror.span(), into.address)? });
             return Ok(None);
         }
-        let supply = cargo.supply();
+        let supply = form.supply();
         if recurs && self.has_room(len) {
-            let (jobs, finish) = self.mirror_jobs(cargo, &supply)?;
+            let (jobs, finish) = self.mirror_jobs(form, &supply)?;
             let last = move || {
                 // SAFETY: as above.
                 let _ = events.set(unsafe { shared.copy_whole(finish().span(), into.address)? });
@@ -135,7 +136,8 @@ impl Feed {
             let (shared, supply) = (shared.clone(), supply.clone());
             Box::new(move || {
                 // SAFETY: the parts of `into` are disjoint, and the caller leaves them to us.
-                supply.produce(len, part, &mut |at, len, fill| unsafe { shared.stage(into.part(at, len), fill) })
+                supply
+                    .produce(len, part, &mut |at, len, fill| unsafe { shared.stage(into.part(at, len), fill, !recurs) })
             })
         };
         let jobs = (0..supply.parts(len)).map(job).collect();
@@ -146,29 +148,29 @@ impl Feed {
         Ok(Some(self.pool.submit(jobs, Some(Box::new(last)), turn, if recurs { len } else { 0 })))
     }
 
-    /// Jobs that fill a mirror, and what makes it the cargo's once they have.
+    /// Jobs that fill a mirror, and what makes it the form's once they have.
     fn mirror_jobs(
         &self,
-        cargo: &Arc<Cargo>,
+        form: &Arc<Form>,
         supply: &Supply,
     ) -> Result<(Vec<Job>, impl FnOnce() -> Arc<Pinned> + use<>)> {
-        let mirror = Arc::new(Pinned::new(&self.stream().context, cargo.len)?);
+        let mirror = Arc::new(Pinned::new(&self.stream().context, form.len)?);
         let keep_alive = |job: Job| -> Job {
             let mirror = mirror.clone();
             Box::new(move || job().inspect(|()| drop(mirror)))
         };
         // SAFETY: the mirror is new, and each job owns a reference to it.
         let jobs = unsafe { supply.jobs(mirror.span()) }.into_iter().map(keep_alive).collect();
-        let (shared, cargo) = (self.shared.clone(), cargo.clone());
+        let (shared, form) = (self.shared.clone(), form.clone());
         Ok((jobs, move || {
             shared.lock(&mirror);
-            cargo.set_mirror(mirror.clone());
+            form.set_mirror(mirror.clone());
             mirror
         }))
     }
 
     /// The address at which kernels can read a table in host memory, if it can have one.
-    pub fn mapped(&self, table: &Arc<Cargo>) -> Result<Option<usize>> {
+    pub fn mapped(&self, table: &Arc<Form>) -> Result<Option<usize>> {
         if table.mirror.lock().is_none() && self.has_room(table.len) {
             let (jobs, finish) = self.mirror_jobs(table, &table.supply())?;
             self.pool.run(jobs)?;
@@ -201,16 +203,21 @@ impl Feed {
         Ok(Some(Home::Memory(Arc::new(memory))))
     }
 
-    pub fn take_link_time(&self) -> (u64, f64) {
-        let (mut bytes, mut seconds) = self.pool.take_meter();
-        let mut timed = self.shared.timed.lock();
-        while let Some((len, [began, ended])) = timed.front()
+    pub fn statistics(&self) -> Statistics {
+        let ((bytes, seconds), mut timed) = (self.pool.meter(), self.shared.timed.lock());
+        while let Some((len, [began, ended])) = timed.copies.front()
             && let Some(taken) = ended.seconds_since(began)
         {
-            (bytes, seconds) = (bytes + *len as u64, seconds + taken);
-            timed.pop_front();
+            (timed.bytes, timed.seconds) = (timed.bytes + *len as u64, timed.seconds + taken);
+            timed.copies.pop_front();
         }
-        (bytes, seconds)
+        Statistics {
+            host_bytes: self.stream().context.host_bytes.load(Ordering::Relaxed),
+            host_budget: Some(self.mirror_budget),
+            can_mirror: self.shared.may_lock.load(Ordering::Relaxed),
+            link: (bytes + timed.bytes, seconds + timed.seconds),
+            notes: self.shared.notes.lock().clone(),
+        }
     }
 }
 
@@ -235,7 +242,7 @@ impl Shared {
     /// As for `CopyStream::copy`.
     unsafe fn copy_whole(&self, from: Span, to: usize) -> Result<Copied> {
         // The lock also keeps other mirrors' copies from coming between the two events.
-        let mut timed = self.timed.lock();
+        let timed = &mut self.timed.lock().copies;
         let began = (timed.len() < MOST_TIMED && from.len >= SHORTEST_TIMED)
             .then(|| self.stream.record(true).map(Arc::new))
             .transpose()?;
@@ -246,12 +253,12 @@ impl Shared {
         Ok(Copied { began, ended })
     }
 
-    /// Fills a staging buffer and queues its copy.
+    /// Fills a staging buffer and queues its copy. With `is_timed`, that copy is a sample of the link's rate.
     ///
     /// # Safety
     ///
     /// `to` is device memory that is left alone until the copy has ended.
-    unsafe fn stage(&self, to: Span, fill: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+    unsafe fn stage(&self, to: Span, fill: &mut dyn FnMut(&mut [u8]) -> Result<()>, is_timed: bool) -> Result<()> {
         if to.len == 0 {
             return Ok(());
         }
@@ -262,7 +269,11 @@ impl Shared {
             // SAFETY: the buffer is ours, and its last copy has ended. It is not refilled until this one has.
             unsafe {
                 fill(from.as_mut())?;
-                self.stream.copy(from, to.address)?;
+                if is_timed {
+                    self.copy_whole(from, to.address).map(drop)?
+                } else {
+                    self.stream.copy(from, to.address)?
+                }
             }
             last_copy = Some(self.stream.record(false)?);
             Ok(())

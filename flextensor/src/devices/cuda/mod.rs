@@ -11,15 +11,19 @@ mod unpack;
 pub use compute::{Compute, Libtorch};
 pub use driver::{Context, Event};
 
-use super::{Address, Buffer, Capacity, Device, Fence, Fetch, Slabs, Stamp, Traits, Transfer};
+use super::{
+    Address, Begun, Buffer, Capacity, Destination, Device, Fetch, Queue, Slabs, Stamp, Statistics, Traits, Unpacker,
+    Wanted, rows,
+};
 use crate::codec::{self, Isa, Layout, Shape};
 use crate::error::{Error, Result};
-use crate::planner::{Link, Size, Unpacking};
-use crate::sources::{Cargo, Home, HostBytes, Span, Spill};
+use crate::planner::{Link, Unpacking};
+use crate::residency::Size;
+use crate::sources::{Form, Home, HostBytes, Span, Spill};
+use crate::torch::Rows;
 use cudarc::driver::result;
 use driver::{CopyStream, failed};
 use feed::{Feed, Upload};
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 use unpack::Kernels;
@@ -69,15 +73,6 @@ impl Drop for Allocation {
     }
 }
 
-/// A mirror, as kernels see it.
-struct Mapped(Span);
-
-impl Buffer for Mapped {
-    fn span(&self) -> Span {
-        self.0
-    }
-}
-
 impl Cuda {
     pub fn new(
         context: Arc<Context>,
@@ -89,11 +84,13 @@ impl Cuda {
         let traits = Traits {
             model: context.name()?,
             source: "host memory",
-            link: Link { rate: 25e9, latency: 10e-6, bundled_rate: 0.0, slack: 0.3e-3, has_head_starts: false },
+            link: Link { rate: 25e9, latency: 10e-6, bundled_rate: 0.0, slack: 0.3e-3, smallest_partial: None },
             compute_rate: 1.5e12,
             unpacking: Unpacking { rate: 1e12, latency: 5e-6 },
             interference: 0.0,
             is_host: false,
+            size,
+            overhead: |weight_bytes| if weight_bytes >= LEAST_WITH_OVERHEAD { OVERHEAD } else { 0 },
             slabs: Some(SLABS),
         };
         let feed = Feed::new(CopyStream::new(context.clone())?, host_budget, may_lock);
@@ -128,7 +125,7 @@ impl Cuda {
 
     fn try_kernel(&self, kernels: &Kernels, layout: Layout, raw: &[u8], runs: u32) -> Result<f64> {
         let (shape, packed) = codec::encode_whole(Isa::best(), layout, raw)?;
-        let (input, output) = (self.allocate(packed.len())?, self.allocate(raw.len())?);
+        let (input, output) = (self.allocate(Wanted::Buffer(packed.len()))?, self.allocate(Wanted::Buffer(raw.len()))?);
         let (mut unpacked, stream) = (vec![0; raw.len()], self.compute.stream()?);
         // SAFETY: both buffers are new and large enough, and each step is waited for.
         let seconds = unsafe {
@@ -178,6 +175,14 @@ pub fn time_gpu_unpacking(layout: Layout, raw: &[u8]) -> Result<f64> {
     cuda.time_unpacking(layout, raw, 50)
 }
 
+fn size(len: usize) -> Size {
+    let aligned = len.next_multiple_of(ALIGNMENT) as u64;
+    // A weight in a slab bears its share of the slab's rounding.
+    let share = aligned * ROUNDING / (SLABS.most - SLABS.below) as u64;
+    let kept = if len < SLABS.below { aligned + (share >> 14 << 14) } else { aligned.next_multiple_of(ROUNDING) };
+    Size { moved: len as u64, kept, slot: aligned }
+}
+
 impl Device for Cuda {
     fn traits(&self) -> &Traits {
         &self.traits
@@ -187,90 +192,76 @@ impl Device for Cuda {
         capacity(&self.context, &*self.compute)
     }
 
-    fn size(&self, len: usize) -> Size {
-        let aligned = len.next_multiple_of(ALIGNMENT) as u64;
-        // A weight in a slab bears its share of the slab's rounding.
-        let share = aligned * ROUNDING / (SLABS.most - SLABS.below) as u64;
-        let kept = if len < SLABS.below { aligned + (share >> 14 << 14) } else { aligned.next_multiple_of(ROUNDING) };
-        Size { moved: len as u64, kept, slot: aligned }
+    fn statistics(&self) -> Statistics {
+        self.feed.statistics()
     }
 
-    fn overhead(&self, weight_bytes: u64) -> u64 {
-        if weight_bytes >= LEAST_WITH_OVERHEAD { OVERHEAD } else { 0 }
+    fn allocate(&self, wanted: Wanted) -> Result<Box<dyn Buffer>> {
+        let buffer = match wanted {
+            Wanted::Adopted(buffer) => buffer,
+            Wanted::Weight(len) | Wanted::Buffer(len) => {
+                let buffer = self.compute.allocate(len.next_multiple_of(ALIGNMENT))?;
+                // Kernels that are still queued may be using the memory for its last owner.
+                self.mark()?.iter().try_for_each(|mark| self.wait(Queue::Fetches, mark))?;
+                buffer
+            }
+        };
+        Ok(Box::new(Allocation { buffer, context: self.context.clone() }))
     }
 
-    fn allocate(&self, len: usize) -> Result<Box<dyn Buffer>> {
-        let buffer = self.compute.allocate(len.next_multiple_of(ALIGNMENT))?;
-        // Kernels that are still queued may be using the memory for its last owner.
-        self.reuse_after(&self.fence(None)?)?;
-        Ok(self.adopt(buffer))
+    unsafe fn fetch(&self, fetch: Fetch) -> Result<Begun> {
+        let (part, events) = (fetch.into.part(0, fetch.form.len), Arc::default());
+        // SAFETY: passed on to the caller.
+        let batch = unsafe { self.feed.start(fetch, &events)? };
+        Ok(Begun { part, transfer: Arc::new(Upload { batch, events, compute: self.compute.clone() }) })
     }
 
-    fn adopt(&self, buffer: Box<dyn Buffer>) -> Box<dyn Buffer> {
-        Box::new(Allocation { buffer, context: self.context.clone() })
+    unsafe fn spill(&self, from: Span, to: Destination) -> Result<Option<Home>> {
+        let Destination::New = to else { return Ok(None) };
+        self.context.synchronize()?;
+        // SAFETY: by the contract, and the GPU is idle.
+        let download =
+            |start: usize, out: &mut [u8]| unsafe { self.download(from.part(start, out.len()).address, out) };
+        match self.feed.home(from.len, |out| download(0, out))? {
+            None => self.spill.write(from.len, &mut { download }).map(|extent| Some(Home::File(extent))),
+            home => Ok(home),
+        }
     }
 
-    fn host_room(&self) -> Option<u64> {
-        Some(self.feed.mirror_budget.saturating_sub(self.host_bytes()))
+    fn address_of(&self, raw: &Arc<Form>, insists: bool) -> Result<Option<Address>> {
+        let address = if insists { self.feed.mapped(raw)? } else { None };
+        Ok(address.map(|address| (address, Some(Box::new(raw.mirror.lock().clone()) as _))))
+    }
+
+    unsafe fn gather(&self, table: Home, rows: Rows) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { rows::jobs(table, rows, 1) }.into_iter().try_for_each(|job| job())
+    }
+
+    fn unpacker(&self) -> Result<&dyn Unpacker> {
+        self.kernels().map(|_| self as _)
+    }
+
+    fn trim(&self, is_thorough: bool) {
+        if is_thorough {
+            self.compute.empty_cache();
+        }
     }
 
     fn prepare_segment(&self, segment: Arc<dyn HostBytes>) -> Arc<dyn HostBytes> {
         Arc::new(self.feed.lock_in_place(segment))
     }
 
-    unsafe fn fetch(&self, fetch: Fetch) -> Result<(usize, Arc<dyn Transfer>)> {
-        let (address, events) = (fetch.into.address, Arc::default());
-        // SAFETY: passed on to the caller.
-        let batch = unsafe { self.feed.start(fetch, &events)? };
-        Ok((address, Arc::new(Upload { batch, events, compute: self.compute.clone() })))
-    }
-
-    unsafe fn store(&self, from: Span) -> Result<Home> {
-        self.context.synchronize()?;
-        // SAFETY: by the contract, and the GPU is idle.
-        let download =
-            |start: usize, out: &mut [u8]| unsafe { self.download(from.part(start, out.len()).address, out) };
-        match self.feed.home(from.len, |out| download(0, out))? {
-            Some(home) => Ok(home),
-            None => self.spill.write(from.len, &mut { download }).map(Home::File),
-        }
-    }
-
-    fn address_of(&self, raw: &Arc<Cargo>, insists: bool) -> Result<Option<Address>> {
-        let address = if insists { self.feed.mapped(raw)? } else { None };
-        Ok(address.map(|address| (address, Some(Box::new(raw.mirror.lock().clone()) as _))))
-    }
-
-    fn lend(&self, table: &Arc<Cargo>) -> Result<Option<Box<dyn Buffer>>> {
-        Ok(self.feed.mapped(table)?.map(|address| Box::new(Mapped(Span { address, len: table.len })) as _))
-    }
-
-    fn check_unpacking(&self) -> Result<()> {
-        self.kernels().map(drop)
-    }
-
-    fn can_mirror(&self, bytes: u64) -> bool {
-        self.feed.can_mirror(bytes)
-    }
-
-    unsafe fn unpack(&self, shape: &Shape, packed: usize, into: Span) -> Result<()> {
-        // SAFETY: by the contract; slots are aligned and padded to 512 bytes.
-        unsafe { self.kernels()?.launch(self.compute.stream()?, shape, packed, into.address) }
-    }
-
-    fn fence(&self, previous: Fence) -> Result<Fence> {
-        self.compute_after(&previous)?;
+    fn mark(&self) -> Result<Option<Mark>> {
         let stream = self.compute.stream()?;
         Ok(Some(Mark { event: Arc::new(self.context.record(stream, false)?), stream }))
     }
 
-    fn reuse_after(&self, fence: &Fence) -> Result<()> {
-        fence.as_ref().map_or(Ok(()), |mark| mark.event.hold_back(self.feed.stream().handle))
-    }
-
-    fn compute_after(&self, fence: &Fence) -> Result<()> {
-        let Some(mark) = fence else { return Ok(()) };
-        let stream = self.compute.stream()?;
+    fn wait(&self, queue: Queue, mark: &Mark) -> Result<()> {
+        let stream = match queue {
+            Queue::Fetches => self.feed.stream().handle,
+            Queue::Operators => self.compute.stream()?,
+        };
         if stream == mark.stream { Ok(()) } else { mark.event.hold_back(stream) }
     }
 
@@ -278,20 +269,11 @@ impl Device for Cuda {
         let event = self.compute.stream().and_then(|stream| self.context.record(stream, true));
         event.map_or_else(|_| Stamp::Host(Instant::now()), |event| Stamp::Stream(Arc::new(event)))
     }
+}
 
-    fn take_link_time(&self) -> (u64, f64) {
-        self.feed.take_link_time()
-    }
-
-    fn host_bytes(&self) -> u64 {
-        self.context.host_bytes.load(Ordering::Relaxed)
-    }
-
-    fn notes(&self) -> Vec<String> {
-        self.feed.notes()
-    }
-
-    fn trim(&self) {
-        self.compute.empty_cache();
+impl Unpacker for Cuda {
+    unsafe fn unpack(&self, shape: &Shape, packed: usize, into: Span) -> Result<()> {
+        // SAFETY: by the contract; slots are aligned and padded to 512 bytes.
+        unsafe { self.kernels()?.launch(self.compute.stream()?, shape, packed, into.address) }
     }
 }

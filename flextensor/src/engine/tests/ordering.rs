@@ -86,9 +86,9 @@ fn refused_page_locking_falls_back_and_says_so() {
 fn weights_leave_with_copies_under_way() {
     let rig = Rig::new(&[BLOCK; 8], 4 * BLOCK, AMPLE, false);
     rig.passes(3);
-    rig.engine.set_budget(Limit::Bytes(BLOCK as u64)).unwrap();
+    rig.engine.controller.set_budget(Limit::Bytes(BLOCK as u64)).unwrap();
     rig.passes(3);
-    rig.engine.set_budget(Limit::Bytes(AMPLE)).unwrap();
+    rig.engine.controller.set_budget(Limit::Bytes(AMPLE)).unwrap();
     rig.read(0);
     rig.finish();
 }
@@ -99,7 +99,7 @@ fn the_budget_holds_in_the_bytes_that_a_caching_allocator_reserves() {
     let sizes = [7 * LARGE, 7 * LARGE, 10 * LARGE + 100_000, 7 * LARGE, 3 * LARGE / 2, BLOCK].repeat(8);
     let rig = Rig::new(&sizes, 220 * LARGE, AMPLE, false);
     for budget in [220, 90, 150].map(|mebibytes| (mebibytes * LARGE) as u64) {
-        rig.engine.set_budget(Limit::Bytes(budget)).unwrap();
+        rig.engine.controller.set_budget(Limit::Bytes(budget)).unwrap();
         assert!(rig.reserved_bytes() <= budget);
         rig.passes(1);
         rig.assert_right();
@@ -182,10 +182,10 @@ proptest! {
             let [id, other] = [first % sizes.len(), second % sizes.len()];
             rig.use_stream(id);
             match action {
-                0 => rig.engine.set_budget(Limit::Bytes((least + second % 40_000) as u64)).unwrap(),
+                0 => rig.engine.controller.set_budget(Limit::Bytes((least + second % 40_000) as u64)).unwrap(),
                 1 => rig.assert_right(),
                 2 | 3 => rig.operator(&[id], true, || {}),
-                4 => drop(rig.engine.enter_block("hint", &[id, other], &[])),
+                4 => drop(rig.engine.enter_block("hint", &[rig.ids[id], rig.ids[other]], &[])),
                 5..9 if id != other && id % 2 == other % 2 => rig.operator(&[id, other], action == 5, || {}),
                 _ => rig.read(id),
             }

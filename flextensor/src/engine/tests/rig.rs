@@ -4,8 +4,9 @@ use super::segments::{BlockId, Segments};
 use crate::codec::Layout;
 use crate::devices::cuda::{Compute, Context};
 use crate::devices::{Buffer, Cuda};
-use crate::engine::{Contents, Engine, Label, Limit, Settings};
+use crate::engine::{Contents, Engine, Label, Limit, Settings, key_of};
 use crate::error::Result;
+use crate::residency::RangeId;
 use crate::sources::{Caching, DataFile, Extent, Home, Memory, Span, Spill};
 use crate::sync::Mutex;
 use crate::torch::accelerator::AllocatorBytes;
@@ -137,12 +138,13 @@ pub fn new_gpu(host_budget: u64) -> (Cuda, Streams) {
 }
 
 /// An operator's use of all of a weight.
-pub fn access(id: usize, len: usize, writes: bool) -> Access {
-    Access { id, needed: 0..len, written: writes.then_some(0..len), ..Access::default() }
+pub fn access(id: RangeId, len: usize, writes: bool) -> Access {
+    Access { id: key_of(id), needed: 0..len, written: writes.then_some(0..len), ..Access::default() }
 }
 
 pub struct Rig {
     pub engine: Arc<Engine>,
+    pub ids: Vec<RangeId>,
     streams: Streams,
     /// What each weight should hold, and where its latest operator found it.
     weights: Vec<(Mutex<Vec<u8>>, AtomicUsize)>,
@@ -174,8 +176,8 @@ impl Rig {
             let label = Label { len, layout: Some(Layout::Brain), ..Label::default() };
             (label, Contents::Stored(Home::File(Extent::new(data.clone(), (end - len) as u64))))
         });
-        engine.register(weights.collect(), None).unwrap();
-        Self { engine, streams, weights: values.into_iter().map(|values| (values.into(), 0.into())).collect() }
+        let ids = engine.register("rig", weights.collect(), None).unwrap();
+        Self { engine, ids, streams, weights: values.into_iter().map(|values| (values.into(), 0.into())).collect() }
     }
 
     pub fn use_stream(&self, stream: usize) {
@@ -184,10 +186,11 @@ impl Rig {
 
     /// Runs an operator on these weights. `meanwhile` runs while it holds them.
     pub fn operator(&self, ids: &[usize], writes: bool, meanwhile: impl FnOnce()) {
-        let mut accesses: Vec<_> = ids.iter().map(|&id| access(id, self.weights[id].0.lock().len(), writes)).collect();
+        let mut accesses: Vec<_> =
+            ids.iter().map(|&id| access(self.ids[id], self.weights[id].0.lock().len(), writes)).collect();
         let stream = self.streams.0.current.load(Relaxed);
         let lease = Lease::new(&*self.engine, &mut accesses).unwrap();
-        for &Access { id, address, .. } in lease.accesses() {
+        for (&id, &Access { address, .. }) in ids.iter().zip(lease.accesses()) {
             let mut values = self.weights[id].0.lock();
             self.weights[id].1.store(address, Relaxed);
             assert!(address != 0 && address % 512 == 0);
@@ -215,7 +218,7 @@ impl Rig {
         for _ in 0..30 {
             self.passes(1);
             self.assert_right();
-            self.engine.state.lock().steering.packer.iter().for_each(crate::engine::Packer::wait);
+            self.engine.controller.warm_up().unwrap();
             if self.report().memory.packed_weight_bytes > 0 {
                 return;
             }
@@ -224,7 +227,7 @@ impl Rig {
     }
 
     pub fn report(&self) -> crate::Report {
-        self.engine.report(String::new())
+        self.engine.controller.report(String::new())
     }
 
     pub fn limit_locks(&self, count: usize) {
@@ -254,7 +257,7 @@ impl Rig {
     /// Drops the weights with whatever is under way, and checks that too.
     #[track_caller]
     pub fn finish(self) {
-        (0..self.weights.len()).for_each(|id| self.engine.forget(id));
+        self.ids.iter().for_each(|&id| self.engine.controller.remove(id));
         assert_eq!(self.fault(), "");
         assert_eq!(self.report().memory.held_bytes, 0);
     }

@@ -256,11 +256,11 @@ impl Pool {
         }
     }
 
-    /// The metered bytes and seconds since the last call.
-    pub fn take_meter(&self) -> (u64, f64) {
+    /// The metered bytes and seconds so far.
+    pub fn meter(&self) -> (u64, f64) {
         let line = &mut *self.queue.line.lock();
         line.set_under_way(line.under_way);
-        (std::mem::take(&mut line.read_bytes), std::mem::take(&mut line.busy_seconds))
+        (line.read_bytes, line.busy_seconds)
     }
 
     fn start(&self) {

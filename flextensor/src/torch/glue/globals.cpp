@@ -2,6 +2,7 @@
 
 #include "glue.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
@@ -92,6 +93,8 @@ void ft_versions(uint64_t* built, uint64_t* loaded) noexcept {
 }
 
 // `at::parallel_for` is inline and would need OpenMP here. An iterator over a byte for each index reaches the same threads.
+bool ft_is_in_parallel_region() noexcept { return at::in_parallel_region(); }
+
 const char* ft_parallel(size_t count, void (*callback)(const void*, size_t, size_t), const void* context) noexcept {
     return guarded([&] {
         c10::impl::ExcludeDispatchKeyGuard guard(ENTRY);

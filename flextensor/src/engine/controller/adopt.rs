@@ -1,0 +1,136 @@
+//! Puts a plan in force, and loads its resident weights.
+
+use super::{Controller, Planning};
+use crate::engine::state::Guard;
+use crate::engine::transfers::{Locked, Transfers};
+use crate::error::Result;
+use crate::planner::{Placement, Plan};
+use crate::residency::{Choice, RangeId, Urgency};
+use slotmap::SecondaryMap;
+
+impl Controller {
+    /// Frees what does not fit a plan for the weights `ids`; the rest follows as weights are fetched. `false` if the weights
+    /// have changed in a way that spoils the plan. Then, and after an error, the old plan stands.
+    pub(super) fn adopt(&self, _: &Planning, ids: &[RangeId], plan: &Plan, budget: u64) -> Result<bool> {
+        let held = self.shared.meter.held();
+        let is_adopted = self.shared.lock().pause_operators(|state| match self.choices(state, ids, plan, budget) {
+            Some(choices) => self.follow(state, &choices, plan, budget).map(|()| true),
+            None => Ok(false),
+        })?;
+        if self.shared.meter.held() < held || plan.ring > 0 {
+            self.device().trim(true);
+        }
+        let count = |wanted: fn(&Choice) -> bool| plan.choices.iter().filter(|choice| wanted(choice)).count();
+        let (resident, packed) = (count(|choice| choice.resident), count(|choice| choice.packed));
+        tracing::debug!(resident, packed, plan.ring, plan.peak, plan.cost.seconds, is_adopted, "following a new plan");
+        let knowledge = &mut self.knowledge.lock();
+        knowledge.plans += u64::from(is_adopted);
+        knowledge.schedule.begin_plan();
+        Ok(is_adopted)
+    }
+
+    /// The plan's choices for the weights that there are now. One that came after it was made stays resident if it fits.
+    fn choices(
+        &self,
+        state: &Guard,
+        ids: &[RangeId],
+        plan: &Plan,
+        budget: u64,
+    ) -> Option<SecondaryMap<RangeId, Choice>> {
+        let planned: SecondaryMap<_, _> = ids.iter().copied().zip(plan.choices.iter().copied()).collect();
+        let mut spare = budget.saturating_sub(plan.peak);
+        let known = state.catalog.iter().filter_map(|(id, weight)| Some((id, weight, state.pool.choice(id)?)));
+        let choices = known.map(|(id, weight, now)| {
+            let choice = planned.get(id).copied().unwrap_or_else(|| {
+                let left = spare.checked_sub((self.device().traits().size)(weight.label.len).kept);
+                Choice { resident: left.filter(|_| now.resident).map(|left| spare = left).is_some(), packed: false }
+            });
+            let is_spoilt = choice.packed && weight.label.layout.and(weight.packed.as_ref()).is_none();
+            (!is_spoilt && (choice.resident || weight.placement() != Some(Placement::Resident))).then_some((id, choice))
+        });
+        choices.collect()
+    }
+
+    fn follow(
+        &self,
+        state: &mut Guard,
+        choices: &SecondaryMap<RangeId, Choice>,
+        plan: &Plan,
+        budget: u64,
+    ) -> Result<()> {
+        let (traits, ring) = (self.device().traits(), plan.ring as usize);
+        // Managed tensors come and go one by one, so they would leave holes in slabs.
+        let is_small = |state: &Guard, id: RangeId| {
+            let weight = state.catalog.get(id).filter(|weight| weight.model.is_some() && choices[id].resident);
+            weight.zip(traits.slabs).is_some_and(|(weight, slabs)| weight.form_len(choices[id].packed) < slabs.below)
+        };
+        let changes = |id| state.pool.choice(id) != choices.get(id).copied();
+        let slabs = state.transfers.slabs();
+        let regrouped = slabs.wasteful(changes, choices.keys().any(|id| is_small(state, id) && changes(id)));
+        // A small one that came in libtorch's own memory lies among the holes that streamed weights have left.
+        let is_scattered = |id| ring > 0 && is_small(state, id) && slabs.place_of(id).is_none();
+        let leaving =
+            choices.iter().filter(|&(id, &choice)| state.pool.is_misplaced(id, choice, ring) || is_scattered(id));
+        let leaving: Vec<_> = leaving.map(|(id, _)| id).chain(regrouped.iter().copied()).collect();
+        leaving.into_iter().try_for_each(|id| state.evict(id))?;
+
+        let (mut homeless, mut mirrors) = (Vec::new(), Vec::new());
+        for (id, &choice) in choices {
+            let Some(weight) = state.catalog.get(id).filter(|_| state.pool.choice(id).is_some()) else { continue };
+            // A mirror of a form that no longer streams would only take host memory.
+            let unused = [false, true].into_iter().filter(|&is_packed| choice.resident || choice.packed != is_packed);
+            mirrors
+                .extend(unused.filter_map(|it| weight.form(it)?.mirror.lock().take_if(|mirror| !mirror.is_shared())));
+            let size = (traits.size)(weight.form_len(choice.packed));
+            homeless.extend((is_small(state, id) && !state.pool.is_present(id)).then_some((id, size)));
+            state.pool.assign(id, choice, size);
+        }
+        state.limit = budget.saturating_sub(self.weight_bytes(&state.catalog).1);
+        state.pool.resize_ring(ring);
+        Transfers::resize(state, ring, plan.scratch as usize, &regrouped);
+        homeless.retain(|&(id, _)| state.pool.choice(id).is_some() && state.transfers.slabs().place_of(id).is_none());
+        traits.slabs.into_iter().for_each(|slabs| state.transfers.assign_slabs(&homeless, slabs.most));
+        choices.keys().for_each(|id| state.transfers.keep(id));
+        state.unlocked(|_| drop(mirrors));
+        Ok(())
+    }
+
+    /// Begins to load the resident ones among these weights, or among all. Returns those that were absent, with their bytes.
+    pub(super) fn begin_loading(&self, ids: Option<&[RangeId]>) -> Vec<(RangeId, u64)> {
+        let mut state = self.shared.lock();
+        state.wait_while(|state| state.is_closed(|| false));
+        let ids = ids.map_or_else(|| state.catalog.iter().map(|(id, _)| id).collect(), <[_]>::to_vec);
+        let resident = ids.into_iter().filter(|&id| state.pool.choice(id).is_some_and(|choice| choice.resident));
+        let resident: Vec<_> = resident.map(|id| (id, state.catalog[id].label.len as u64)).collect();
+        let due = resident
+            .into_iter()
+            .filter(|&(id, _)| !state.pool.is_present(id) || state.transfers.transfer(id).is_some());
+        let due: Vec<_> = due.collect();
+        due.iter().for_each(|&(id, _)| _ = state.pool.fetch(id, Urgency::Later));
+        // Fetches keep their errors for whoever waits for them.
+        let _ = state.run_commands();
+        due
+    }
+
+    /// The same, and waits for them. `progress` is told the bytes that have arrived, and those to come in all.
+    pub(super) fn load(&self, ids: Option<&[RangeId]>, progress: &dyn Fn(u64, u64)) -> Result<()> {
+        let due = self.begin_loading(ids);
+        let (mut done, total) = (0, due.iter().map(|(_, bytes)| bytes).sum());
+        for (id, bytes) in due {
+            let mut state = self.shared.lock();
+            state.wait_while(|state| state.is_closed(|| false) || !state.pool.is_settled(id));
+            let transfer = state.transfers.transfer(id).filter(|_| state.pool.choice(id).is_some_and(|it| it.resident));
+            let outcome = state.unlocked(|_| transfer.clone().transpose()?.map_or(Ok(()), |transfer| transfer.wait()));
+            // A weight that another plan has evicted meanwhile is no longer wanted.
+            let is_same = |now: Result<_>| {
+                now.ok().zip(transfer.clone().and_then(Result::ok)).is_none_or(|(a, b)| std::sync::Arc::ptr_eq(&a, &b))
+            };
+            outcome
+                .or_else(|error| if state.transfers.transfer(id).is_some_and(is_same) { Err(error) } else { Ok(()) })?;
+            drop(state);
+            done += bytes;
+            progress(done, total);
+        }
+        Ok(())
+    }
+}

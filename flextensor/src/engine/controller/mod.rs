@@ -1,0 +1,199 @@
+//! Measures passes, makes plans and packs weights, on a thread of its own. Users' calls that change the plan come here too.
+//!
+//! Plans are made from snapshots, with no lock that operators take. Operators pause only while a new plan is put in force.
+
+mod adopt;
+mod budget;
+mod models;
+mod packer;
+mod planning;
+mod profiles;
+mod reports;
+mod schedule;
+mod sharing;
+mod snapshot;
+mod worker;
+
+pub use budget::Limit;
+pub use sharing::Sharing;
+pub use worker::Worker;
+
+use super::callers::Trace;
+use super::catalog::ModelId;
+use super::state::Shared;
+use crate::devices::{Device, host_allocations_can_fail};
+use crate::error::Result;
+use crate::profile::Profile;
+use crate::residency::RangeId;
+use crate::sources::{Cache, HeapTrimmer};
+use crate::sync::{Mutex, MutexGuard};
+use budget::Budget;
+use packer::Packer;
+use profiles::Kept;
+use schedule::Schedule;
+use slotmap::SecondaryMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+/// Milliseconds between looks at the device's free memory, under an automatic budget.
+const POLL_INTERVAL: u64 = 200;
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub budget: Limit,
+    /// With a value, the aim is the least memory within this slowdown.
+    pub max_slowdown: Option<f64>,
+    pub discovery_iters: u32,
+    pub profiling_iters: u32,
+    pub packing: bool,
+    pub cache: Option<Cache>,
+    pub profile_dir: Option<PathBuf>,
+    pub profile_read_only: bool,
+    pub sharing: Option<Sharing>,
+}
+
+pub struct Controller {
+    shared: Shared,
+    settings: Settings,
+    epoch: Instant,
+    /// Held briefly. The engine's lock is never taken under it.
+    knowledge: Mutex<Knowledge>,
+    /// Lets one thread at a time change the plan. An operator takes it only if it cannot run under the plan in force.
+    planning: Mutex<()>,
+    packer: Packer,
+    is_elastic: AtomicBool,
+    /// A review has been asked for, and the worker has not been woken for it.
+    has_news: AtomicBool,
+    has_trained_weight: AtomicBool,
+    /// Milliseconds after the epoch at which free memory is next looked at, if ever.
+    next_poll: AtomicU64,
+}
+
+/// Proof that this thread is the one that may change the plan.
+type Planning<'a> = MutexGuard<'a, ()>;
+
+/// A model's uses with guessed or stored seconds of compute, and how often a request runs it.
+type Declared = (Arc<Vec<(RangeId, f64)>>, u32);
+
+struct Knowledge {
+    budget: Budget,
+    schedule: Schedule,
+    profile: Profile,
+    /// Timed passes that are not in the profile yet.
+    traces: Vec<Trace>,
+    /// The link's totals when they were last sampled.
+    link: (u64, f64),
+    /// Models that have not been measured.
+    declared: Vec<Declared>,
+    /// Weights that one operator needs together.
+    groups: Vec<Vec<RangeId>>,
+    kept: SecondaryMap<ModelId, Kept>,
+    trimmer: HeapTrimmer,
+    notes: Vec<String>,
+    plans: u64,
+    profiles_loaded: u64,
+    segments_opened: usize,
+}
+
+impl Controller {
+    pub fn new(device: Arc<dyn Device>, settings: Settings) -> Result<Self> {
+        let (budget, schedule) =
+            (Budget::new(settings.budget, device.capacity()?), Schedule::new(settings.profiling_iters));
+        let (profile, traces, link, declared, groups, kept, trimmer, notes, plans, profiles_loaded, segments_opened) =
+            Default::default();
+        #[rustfmt::skip]
+        let knowledge = Mutex::new(Knowledge {
+            budget, schedule, profile, traces, link, declared, groups, kept, trimmer, notes, plans, profiles_loaded, segments_opened,
+        });
+        let (shared, packer) =
+            (Shared::new(device, budget.bytes()), Packer::new(settings.packing, settings.cache.clone()));
+        let (epoch, (planning, is_elastic, has_news, has_trained_weight, next_poll)) =
+            (Instant::now(), Default::default());
+        let this = Self {
+            shared,
+            settings,
+            epoch,
+            knowledge,
+            planning,
+            packer,
+            is_elastic,
+            has_news,
+            has_trained_weight,
+            next_poll,
+        };
+        this.note_limit(budget.limit());
+        Ok(this)
+    }
+
+    pub fn shared(&self) -> &Shared {
+        &self.shared
+    }
+
+    fn device(&self) -> &dyn Device {
+        &*self.shared.device
+    }
+
+    fn note_limit(&self, limit: Limit) {
+        let can_fail = !self.device().traits().is_host || host_allocations_can_fail();
+        self.is_elastic.store(limit == Limit::Auto && can_fail, Relaxed);
+        self.next_poll
+            .store(if limit == Limit::Auto { self.milliseconds() + POLL_INTERVAL } else { u64::MAX }, Relaxed);
+    }
+
+    fn milliseconds(&self) -> u64 {
+        self.epoch.elapsed().as_millis() as u64
+    }
+
+    /// Whether the budget is automatic, and allocations on the device can fail.
+    pub fn is_elastic(&self) -> bool {
+        self.is_elastic.load(Relaxed)
+    }
+
+    /// Whether the worker should be woken. It says so only once for each cause.
+    pub fn has_work(&self) -> bool {
+        let due = self.next_poll.load(Relaxed);
+        let is_poll_due = due != u64::MAX
+            && self.milliseconds() >= due
+            && self.next_poll.compare_exchange(due, self.milliseconds() + POLL_INTERVAL, Relaxed, Relaxed).is_ok();
+        is_poll_due || (self.has_news.load(Relaxed) && self.has_news.swap(false, Relaxed))
+    }
+
+    fn ask_for_review(&self) {
+        self.knowledge.lock().schedule.ask_for_review();
+        self.has_news.store(true, Relaxed);
+    }
+
+    /// An optimiser writes a weight that streams.
+    pub fn note_trained_weight(&self) {
+        self.has_trained_weight.store(true, Relaxed);
+    }
+
+    pub fn wants_timing(&self) -> bool {
+        self.knowledge.lock().schedule.wants_timing()
+    }
+
+    pub fn pause_profiling(&self, is_paused: bool) {
+        self.knowledge.lock().schedule.pause(is_paused);
+        self.shared.lock().callers.restart_passes();
+    }
+
+    pub fn clear_profile(&self) {
+        let mut knowledge = self.knowledge.lock();
+        (knowledge.profile, knowledge.traces) = Default::default();
+        knowledge.schedule.time_passes(self.settings.discovery_iters + self.settings.profiling_iters);
+        drop(knowledge);
+        self.shared.lock().callers.restart_passes();
+    }
+
+    /// Tells users of a fallback, once.
+    pub fn note(&self, note: String) {
+        let mut knowledge = self.knowledge.lock();
+        if !knowledge.notes.contains(&note) {
+            knowledge.notes.push(note.clone());
+            drop(knowledge);
+            tracing::warn!("{note}");
+        }
+    }
+}

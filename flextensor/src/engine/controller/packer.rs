@@ -1,0 +1,97 @@
+//! Prepares the packed forms of weights in the background.
+
+use crate::codec::Layout;
+use crate::engine::state::Shared;
+use crate::residency::RangeId;
+use crate::sources::{self, Batch, Cache, Form, Job, Pool, Turn};
+use crate::sync::Mutex;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// A weight, the raw form that was scanned, and its packed form if packing pays.
+type Outcomes = Arc<Mutex<Vec<(RangeId, Arc<Form>, Option<Arc<Form>>)>>>;
+
+pub struct Packer {
+    pool: Pool,
+    cache: Option<Cache>,
+    is_on: AtomicBool,
+    /// The jobs under way, the passes after which they are waited for, and what they have found.
+    running: Mutex<Option<(Arc<Batch>, u64, Outcomes)>>,
+}
+
+impl Packer {
+    pub fn new(is_on: bool, cache: Option<Cache>) -> Self {
+        let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get() / 2).clamp(2, 8);
+        Self { pool: Pool::new("flextensor-pack", threads), cache, is_on: is_on.into(), running: Mutex::default() }
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.is_on.load(Relaxed)
+    }
+
+    pub fn turn_off(&self) {
+        self.is_on.store(false, Relaxed);
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.running.lock().is_some()
+    }
+
+    /// Starts on every weight that could be packed and has not been tried, for at most `patience` passes.
+    pub fn start(&self, shared: &Shared, patience: u64) {
+        let (outcomes, state) = (Outcomes::default(), shared.lock());
+        let jobs = state.catalog.iter().filter_map(|(id, weight)| {
+            let (layout, raw) = weight.packable()?;
+            let (raw, cache, outcomes) = (raw.clone(), self.cache.clone(), outcomes.clone());
+            Some(Box::new(move || {
+                // A weight that cannot be read stays raw, and the operator that needs it reports why.
+                let packed = sources::pack(&raw, layout, cache.as_ref()).ok().flatten();
+                outcomes.lock().push((id, raw, packed));
+                Ok(())
+            }) as Job)
+        });
+        let jobs = jobs.collect();
+        drop(state);
+        *self.running.lock() = Some((self.pool.submit(jobs, None, Turn::InOrder, 0), patience, outcomes));
+    }
+
+    pub fn wait(&self) {
+        let batch = self.running.lock().as_ref().map(|(batch, ..)| batch.clone());
+        batch.into_iter().for_each(|batch| drop(batch.wait()));
+    }
+
+    pub fn stop(&self) {
+        let running = self.running.lock().take();
+        running.into_iter().for_each(|(batch, ..)| batch.abandon());
+    }
+
+    /// Waits if its patience has run out. Says whether there are forms to collect.
+    pub fn end_pass(&self, may_wait: bool) -> bool {
+        let count = |(_, patience, _): &mut (_, u64, _)| *patience = patience.saturating_sub(1);
+        let patience = self.running.lock().as_mut().map(|running| (count(running), running.1).1);
+        if may_wait && patience == Some(0) {
+            self.wait();
+        }
+        self.running.lock().as_ref().is_some_and(|(batch, ..)| batch.has_ended())
+    }
+
+    /// Hands the forms over once all are ready, so that the plan changes once. Says whether it did.
+    pub fn collect(&self, shared: &Shared) -> bool {
+        let Some((.., outcomes)) = self.running.lock().take_if(|(batch, ..)| batch.has_ended()) else { return false };
+        outcomes.lock().iter().for_each(|(id, raw, packed)| shared.lock().catalog.set_packed(*id, raw, packed.clone()));
+        true
+    }
+}
+
+/// f32 files often hold widened bf16, which packs far better. A sample of the largest weight speaks for all, until each has
+/// been scanned.
+pub fn detect_widened(shared: &Shared) {
+    let state = shared.lock();
+    let singles = state.catalog.iter().filter(|(_, weight)| weight.label.layout == Some(Layout::Single));
+    let Some(largest) = singles.filter_map(|(_, weight)| weight.raw.clone()).max_by_key(|raw| raw.len) else { return };
+    drop(state);
+    let mut sample = vec![0; largest.len.min(4096)];
+    if largest.raw_home().read(0, &mut sample).is_ok() && sample.chunks(4).all(|element| element[..2] == [0, 0]) {
+        shared.lock().catalog.replace_layout(Layout::Single, Layout::Widened);
+    }
+}

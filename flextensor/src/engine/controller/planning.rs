@@ -1,0 +1,239 @@
+//! The occasions on which the plan changes, and whether a better one is worth changing to.
+
+use super::budget::Budget;
+use super::snapshot::Snapshot;
+use super::{Controller, Limit, Planning, packer};
+use crate::error::Result;
+use crate::planner::{self, Cost, Plan};
+use crate::residency::RangeId;
+use std::time::Instant;
+
+/// A new plan must be predicted to save this share of the time; more if the order is irregular.
+const LEAST_GAIN: (f64, f64) = (0.03, 0.10);
+/// Bytes a second at which a weight is scanned or packed by all the threads that do so, roughly.
+const PACKING_RATE: f64 = 6e9;
+/// A stored profile or a warm-up is taken as a sign that this many passes will follow.
+const LASTING_PASSES: f64 = 1000.0;
+
+impl Controller {
+    pub(super) fn snapshot_to_plan(&self) -> Snapshot {
+        let period = self.knowledge.lock().profile.to_plan();
+        self.snapshot(&period, false)
+    }
+
+    /// The budget that a limit comes to, or the limit in force, with so many more bytes of weights.
+    pub(super) fn budget_for(&self, limit: Option<Limit>, more_weights: u64) -> Result<Budget> {
+        let (capacity, meter) = (self.device().capacity()?, &self.shared.meter);
+        let (weights, budget) = (self.weight_bytes(&self.shared.lock().catalog).0, self.knowledge.lock().budget);
+        Ok(budget.with(limit.unwrap_or(budget.limit()), capacity, meter.held(), weights + more_weights))
+    }
+
+    /// About what the budget will have free for a new model of so many bytes.
+    pub fn room_for(&self, bytes: u64) -> Result<u64> {
+        Ok(self.budget_for(None, bytes)?.bytes().saturating_sub(self.shared.meter.held()))
+    }
+
+    pub(super) fn measure_working_memory(&self) -> Result<()> {
+        let (meter, capacity) = (&self.shared.meter, self.device().capacity()?);
+        self.knowledge.lock().budget.measure(capacity, meter.held(), meter.peak());
+        Ok(())
+    }
+
+    /// Plans for a budget, or for the one in force, and adopts both whatever they gain. Returns the plan's memory.
+    pub(super) fn replan(&self, planning: &Planning, budget: Option<Budget>) -> Result<u64> {
+        let mut budget = budget.unwrap_or_else(|| self.knowledge.lock().budget);
+        self.collect();
+        loop {
+            let snapshot = self.snapshot_to_plan();
+            budget.stretch_to(&snapshot.workload);
+            let plan = self.plan(&snapshot, budget.bytes())?;
+            if self.adopt(planning, &snapshot.ids, &plan, budget.bytes())? {
+                self.knowledge.lock().budget = budget;
+                return Ok(plan.peak);
+            }
+        }
+    }
+
+    /// After an error the old budget stands. Weights that gain room begin to load at once.
+    pub fn set_budget(&self, limit: Limit) -> Result<()> {
+        let planning = self.planning.lock();
+        self.measure_working_memory()?;
+        self.replan(&planning, Some(self.budget_for(Some(limit), 0)?))?;
+        self.shared.meter.reset_peak();
+        let capacity = self.device().capacity()?;
+        self.knowledge.lock().budget.forget_peak(capacity);
+        self.note_limit(limit);
+        self.begin_loading(None);
+        Ok(())
+    }
+
+    /// Follows the device's free memory.
+    pub(super) fn follow_free_memory(&self, planning: &Planning) -> Result<()> {
+        self.measure_working_memory()?;
+        let (capacity, mut budget) = (self.device().capacity()?, self.knowledge.lock().budget);
+        let state = self.shared.lock();
+        let (planned, overhead) = (state.planned_bytes(), self.weight_bytes(&state.catalog).1);
+        drop(state);
+        let has_changed = budget.follow(capacity, self.shared.meter.held(), planned + overhead);
+        if has_changed && budget.bytes() < planned + overhead {
+            return self.replan(planning, Some(budget)).map(|_| self.shared.lock().callers.disturb_passes());
+        }
+        self.shared.lock().limit = budget.bytes().saturating_sub(overhead);
+        self.knowledge.lock().budget = budget;
+        has_changed.then(|| self.knowledge.lock().schedule.ask_for_review());
+        Ok(())
+    }
+
+    /// Shrinks an automatic budget for an allocation that has failed. `false` if it cannot shrink any more; the working
+    /// memory that was expected before the first attempt is then expected again.
+    pub fn yield_memory(&self, attempt: u32) -> bool {
+        let Some(planning) = self.is_elastic().then(|| self.planning.lock()) else { return false };
+        let (mut budget, Ok(capacity)) = ({ self.knowledge.lock().budget }, self.device().capacity()) else {
+            return false;
+        };
+        budget.give_way(capacity, self.shared.meter.held(), attempt == 0);
+        let planned = self.snapshot_to_plan().peak;
+        let has_shrunk = self.replan(&planning, Some(budget)).is_ok_and(|peak| peak < planned);
+        self.shared.lock().callers.disturb_passes();
+        self.device().trim(true);
+        (!has_shrunk).then(|| self.knowledge.lock().budget.undo_giving_way());
+        has_shrunk
+    }
+
+    /// Makes a plan in which these weights fit together. They are forgotten if they cannot, so that others go on working.
+    fn plan_for(&self, planning: &Planning, group: Vec<RangeId>) -> Result<()> {
+        self.knowledge.lock().groups.push(group.clone());
+        self.replan(planning, None).map(drop).inspect_err(|_| self.knowledge.lock().groups.retain(|it| *it != group))
+    }
+
+    pub fn plan_for_operator(&self, ids: &[RangeId]) -> Result<()> {
+        let planning = self.planning.lock();
+        ids.iter().for_each(|&id| self.shared.lock().catalog.set_cold(id, false));
+        self.plan_for(&planning, ids.to_vec()).inspect_err(|_| {
+            // Later plans need no room for a weight that has never had any.
+            let state = &mut *self.shared.lock();
+            for &id in ids.iter().filter(|&&id| state.pool.choice(id).is_some_and(|choice| !choice.resident)) {
+                state.catalog.set_cold(id, state.catalog[id].label.len > state.pool.ring_bytes());
+            }
+        })
+    }
+
+    /// Makes room for the weights of a chunked operation together, if the budget allows it and that has not been tried.
+    pub fn fit_together(&self, mut tight: Vec<RangeId>) {
+        tight.sort_unstable();
+        let (planning, state) = (self.planning.lock(), self.shared.lock());
+        // The largest counts twice, for the gap that it may leave at the ring's end.
+        let largest = tight.iter().max_by_key(|&&id| state.catalog.get(id).map(|weight| weight.label.len));
+        let roomy: Vec<_> = tight.iter().chain(largest).copied().collect();
+        drop(state);
+        let is_tried = self.knowledge.lock().groups.iter().any(|group| [&roomy, &tight].contains(&group));
+        if !is_tried && self.plan_for(&planning, roomy).or_else(|_| self.plan_for(&planning, tight)).is_err() {
+            self.note("the weights of a chunked operation do not fit together, so each chunk moves them".into());
+        }
+    }
+
+    /// Plans and packs as for a long run, and waits for that.
+    pub(super) fn settle(&self, planning: &Planning) -> Result<()> {
+        self.collect();
+        self.review(planning, Some(LASTING_PASSES))?;
+        self.packer.wait();
+        if self.packer.collect(&self.shared) { self.review(planning, Some(LASTING_PASSES)) } else { Ok(()) }
+    }
+
+    /// The same, and loads the resident weights.
+    pub fn warm_up(&self) -> Result<()> {
+        self.settle(&self.planning.lock())?;
+        self.load(None, &|_, _| {})
+    }
+
+    /// Changes to a better plan if that pays within `passes`, or else within the workload's expected life.
+    pub(super) fn review(&self, planning: &Planning, passes: Option<f64>) -> Result<()> {
+        let (began, period) = (Instant::now(), self.knowledge.lock().profile.to_plan());
+        let snapshot = self.snapshot(&period, false);
+        let is_plain = snapshot.choices().iter().all(|choice| choice.resident && !choice.packed);
+        let (budget, to_come) =
+            (|knowledge: &super::Knowledge| (knowledge.budget.bytes(), knowledge.schedule.passes_to_come()))(
+                &self.knowledge.lock(),
+            );
+        if is_plain && self.settings.max_slowdown.is_none() {
+            return Ok(());
+        }
+        let (budget, periods) =
+            (budget.max(snapshot.peak), period.lifetime.unwrap_or(passes.unwrap_or(to_come) / period.passes as f64));
+        let Ok(plan) = self.plan(&snapshot, budget) else { return Ok(()) };
+        let (now, share) = (snapshot.cost(), if period.passes > 1 { LEAST_GAIN.1 } else { LEAST_GAIN.0 });
+        let is_better =
+            self.is_better(&snapshot, &plan, now, share * { self.knowledge.lock().schedule.gain_factor() }, periods);
+        tracing::trace!(?now, best = ?plan.cost, link = snapshot.workload.link.rate, is_better, "reviewed the plan");
+        if is_better && self.adopt(planning, &snapshot.ids, &plan, budget)? {
+            self.shared.lock().callers.disturb_passes();
+        }
+        self.consider_packing(&period, &snapshot, budget, plan.cost.seconds.min(now.seconds), periods);
+        self.knowledge.lock().schedule.end_review(began.elapsed(), is_better);
+        Ok(())
+    }
+
+    /// Whether `plan` beats the one in force by a `share` of its cost, and repays the change within so many periods.
+    fn is_better(&self, snapshot: &Snapshot, plan: &Plan, now: Cost, share: f64, periods: f64) -> bool {
+        let (Snapshot { workload, preferred, .. }, choices) = (snapshot, snapshot.choices());
+        let changed = workload.items.iter().zip(&choices).zip(&plan.choices).filter(|((_, now), then)| now != then);
+        let (mut loaded, mut encoded) = ((snapshot.ring + plan.ring) as f64, 0.0);
+        for ((item, _), choice) in changed {
+            // Fresh memory must be mapped and cleared, which about doubles the time of a load.
+            loaded += if choice.resident { 2.0 * item.size.moved as f64 } else { 0.0 };
+            encoded += if choice.packed && self.settings.cache.is_none() { item.size.moved as f64 } else { 0.0 };
+        }
+        let (gain, saved) =
+            (now.seconds - plan.cost.seconds, now.streamed_bytes as f64 - plan.cost.streamed_bytes as f64);
+        let is_faster =
+            gain > now.seconds * share && gain * periods > loaded / workload.link.rate + encoded / PACKING_RATE;
+        // Bytes that are moved for nothing take the link from others, even where compute hides them.
+        let is_thriftier = gain >= 0.0
+            && encoded == 0.0
+            && saved > 2.0 * share * now.streamed_bytes as f64
+            && saved * periods > loaded;
+        let all_resident = |choices: &[crate::residency::Choice]| preferred.iter().all(|&item| choices[item].resident);
+        match self.settings.max_slowdown.map(|slowdown| workload.compute_seconds() * (1.0 + slowdown)) {
+            _ if all_resident(&plan.choices) && !all_resident(&choices) => true,
+            Some(allowed) if now.seconds <= allowed => plan.peak < snapshot.peak / 16 * 15,
+            Some(allowed) if plan.cost.seconds <= allowed => true,
+            _ => is_faster || is_thriftier,
+        }
+    }
+
+    /// Starts the packer if that would probably repay it. A period takes `seconds` without.
+    fn consider_packing(
+        &self,
+        period: &crate::profile::Period,
+        ready: &Snapshot,
+        budget: u64,
+        seconds: f64,
+        periods: f64,
+    ) {
+        let bytes =
+            self.shared.lock().catalog.iter().filter_map(|(_, it)| Some(it.packable()?.1.len as f64)).sum::<f64>();
+        let is_bound = seconds >= ready.workload.compute_seconds() * (1.0 + LEAST_GAIN.1);
+        if !self.packer.is_on() || self.packer.is_busy() || bytes == 0.0 || !is_bound {
+            return;
+        }
+        packer::detect_widened(&self.shared);
+        let expected = planner::fastest(&self.snapshot(period, true).workload, budget);
+        let (gain, cost) = (
+            expected.map_or(0.0, |plan| seconds - plan.cost.seconds),
+            bytes / ready.workload.link.rate.min(PACKING_RATE),
+        );
+        if gain < seconds * LEAST_GAIN.1 || gain * periods < cost {
+            return;
+        }
+        // Packing from disk takes the same time from the passes whether it is quick or slow. So once the gain that they
+        // have missed is half of its cost, it gets the link to itself.
+        let patience = if self.device().traits().is_host { (cost / 2.0 / gain).ceil() as u64 } else { u64::MAX };
+        match self.device().unpacker() {
+            Ok(_) => self.packer.start(&self.shared, patience),
+            Err(error) => {
+                self.packer.turn_off();
+                self.note(format!("{error}; weights stay unpacked"));
+            }
+        }
+    }
+}

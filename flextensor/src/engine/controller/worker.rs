@@ -1,0 +1,114 @@
+//! The controller's thread, and what it does when it is woken.
+
+use super::{Controller, Limit};
+use crate::engine::callers::Ended;
+use crate::sources::{Batch, Pool, Turn, hold_off_exit, trim_heap};
+use crate::sync::Mutex;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Timed passes that the device may be behind by.
+const MOST_TRACES: usize = 4;
+/// From here on, what measuring and planning free comes to some megabytes, which `malloc` would keep.
+const MANY_WEIGHTS: usize = 20_000;
+
+pub struct Worker {
+    pool: Pool,
+    latest: Mutex<Option<Arc<Batch>>>,
+}
+
+impl Worker {
+    pub fn new() -> Self {
+        Self { pool: Pool::new("flextensor-plan", 1), latest: Mutex::default() }
+    }
+
+    pub fn wake(&self, controller: &Arc<Controller>) {
+        let (mut latest, controller) = (self.latest.lock(), controller.clone());
+        if latest.as_ref().is_none_or(|batch| batch.times().is_some()) {
+            let job = move || {
+                controller.work();
+                Ok(())
+            };
+            *latest = Some(self.pool.submit(vec![Box::new(job)], None, Turn::InOrder, 0));
+        }
+    }
+
+    pub fn wait(&self) {
+        let latest = self.latest.lock().clone();
+        latest.into_iter().for_each(|batch| drop(batch.wait()));
+    }
+
+    /// Called by the operator that begins the next pass. If it `may_wait`, it does so in two cases: when a whole pass of a new
+    /// loop has gone by since that loop was to be planned for, and when packing has had to share the disk for too long.
+    pub fn end_pass(&self, controller: &Arc<Controller>, ended: Ended, streams: bool, models: usize, may_wait: bool) {
+        controller.device().trim(false);
+        let (packing, mut knowledge) = (controller.packer.end_pass(may_wait), controller.knowledge.lock());
+        let run = knowledge.profile.count(ended.order);
+        if !ended.is_disturbed {
+            knowledge.schedule.end_pass(&ended, run, streams, models > 1);
+        }
+        if controller.has_trained_weight.swap(false, Relaxed) {
+            knowledge.schedule.ask_for_review();
+        }
+        let has_work = ended.trace.is_some() || knowledge.schedule.is_review_round() || packing;
+        let has_room = knowledge.traces.len() < MOST_TRACES;
+        knowledge.traces.extend(ended.trace.filter(|_| has_room));
+        drop(knowledge);
+        if may_wait && streams && (2..=3).contains(&run) {
+            self.wait();
+        }
+        if has_work {
+            self.wake(controller);
+        }
+    }
+}
+
+impl Controller {
+    fn work(&self) {
+        let (_in_libtorch, planning) = (hold_off_exit(), self.planning.lock());
+        let has_measured = self.collect();
+        if self.packer.collect(&self.shared) {
+            self.knowledge.lock().schedule.ask_for_review();
+        }
+        let is_automatic = self.knowledge.lock().budget.limit() == Limit::Auto;
+        let mut outcome = if is_automatic { self.follow_free_memory(&planning) } else { Ok(()) };
+        let knows_request = self.knowledge.lock().profile.knows_request();
+        let is_due = self.knowledge.lock().schedule.take_review(self.epoch.elapsed(), knows_request);
+        if is_due {
+            outcome = outcome.and(self.review(&planning, None));
+        }
+        drop(planning);
+        outcome
+            .err()
+            .into_iter()
+            .for_each(|error| self.note(format!("the plan could not change: {}", error.in_full())));
+        if has_measured {
+            self.save_profiles_if_ripe();
+        }
+        if (has_measured || is_due) && self.shared.lock().catalog.len() >= MANY_WEIGHTS {
+            trim_heap();
+        }
+    }
+
+    /// Adds to the profile the link's rate, and the timed passes that the device has finished. Says whether there were any.
+    pub(super) fn collect(&self) -> bool {
+        let (link, mut traces) = (self.device().statistics().link, std::mem::take(&mut self.knowledge.lock().traces));
+        let passes: Vec<_> = traces.iter().map_while(|trace| trace.resolve(self.epoch)).collect();
+        let (unfinished, has_passes) = (traces.split_off(passes.len()), !passes.is_empty());
+        let (is_packing, knowledge) = (self.packer.is_busy(), &mut *self.knowledge.lock());
+        knowledge.traces.splice(..0, unfinished);
+        // Packing shares the link, and would make it seem slower than it is.
+        let sample = (link.0.saturating_sub(knowledge.link.0), link.1 - knowledge.link.1);
+        if is_packing || knowledge.schedule.is_paused() || knowledge.profile.link.add(sample.0, sample.1) {
+            knowledge.link = link;
+        }
+        for pass in passes {
+            knowledge.declared.clear();
+            let order = pass.order;
+            if knowledge.profile.add(pass) {
+                knowledge.schedule.begin_workload(order);
+            }
+        }
+        has_passes
+    }
+}

@@ -1,0 +1,201 @@
+//! The lock around what operators touch, and the two ways of waiting one's turn without holding it.
+//!
+//! The lock is held only for bookkeeping. A managed storage must never be dropped under it, since its destructor takes it.
+
+use super::callers::Callers;
+use super::catalog::{Catalog, Label, ModelId};
+use super::transfers::{Locked, Meter, Transfers};
+use crate::devices::{Buffer, Device};
+use crate::error::{Error, Result};
+use crate::residency::{BufferPool, RangeId};
+use crate::sources::Home;
+use crate::sync::{Condvar, Mutex, MutexGuard};
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+/// Where a weight's bytes are when the engine takes it over.
+pub enum Contents {
+    Stored(Home),
+    OnDevice(Box<dyn Buffer>),
+}
+
+pub struct State {
+    pub catalog: Catalog,
+    pub pool: BufferPool,
+    pub transfers: Transfers,
+    pub callers: Callers,
+    /// What resident weights, the ring and the scratch may take together.
+    pub limit: u64,
+    /// A failure that had nobody to report it to. The next operator gets it.
+    pub failure: Option<Error>,
+    /// Threads that wait for operators to pause, and whether one has got its pause.
+    pausing: usize,
+    is_paused: bool,
+    /// Turns at the device that have been given out, and that have ended.
+    turns: (u64, u64),
+}
+
+pub struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+    pub device: Arc<dyn Device>,
+    pub meter: Arc<Meter>,
+}
+
+pub struct Guard<'a> {
+    state: MutexGuard<'a, State>,
+    shared: &'a Shared,
+}
+
+impl Shared {
+    pub fn new(device: Arc<dyn Device>, limit: u64) -> Self {
+        let (meter, pool) = (Arc::<Meter>::default(), BufferPool::new(device.traits().link.smallest_partial));
+        let (transfers, (catalog, callers, failure, pausing, is_paused, turns)) =
+            (Transfers::new(device.clone(), meter.clone()), Default::default());
+        let state = State { catalog, pool, transfers, callers, limit, failure, pausing, is_paused, turns };
+        Self { state: Mutex::new(state), changed: Condvar::new(), device, meter }
+    }
+
+    pub fn lock(&self) -> Guard<'_> {
+        Guard { state: self.state.lock(), shared: self }
+    }
+}
+
+impl Deref for Guard<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}
+
+impl Locked for Guard<'_> {
+    fn parts(&mut self) -> (&mut Transfers, &mut Catalog) {
+        let state = &mut *self.state;
+        (&mut state.transfers, &mut state.catalog)
+    }
+
+    fn unlocked<T>(&mut self, work: impl FnOnce(&dyn Device) -> T) -> T {
+        MutexGuard::unlocked(&mut self.state, || work(&*self.shared.device))
+    }
+}
+
+impl State {
+    /// Whether new operators must wait. A thread that is inside one already must not wait for a pause that waits for it.
+    pub fn is_closed(&self, is_inside: impl FnOnce() -> bool) -> bool {
+        self.is_paused || (self.pausing > 0 && !is_inside())
+    }
+
+    /// What the plan in force takes once all of it is allocated.
+    pub fn planned_bytes(&self) -> u64 {
+        self.pool.resident_bytes() + (self.pool.ring_bytes() + self.transfers.scratch_bytes()) as u64
+    }
+
+    /// Adds a weight as a streamed one. Memory that it comes in is not counted yet.
+    pub fn add(
+        &mut self,
+        (label, contents): (Label, Contents),
+        model: Option<ModelId>,
+        device: &dyn Device,
+    ) -> RangeId {
+        let (size, (home, buffer)) = (
+            (device.traits().size)(label.len),
+            match contents {
+                Contents::Stored(home) => (Some(home), None),
+                Contents::OnDevice(buffer) => (None, Some(buffer)),
+            },
+        );
+        let id = self.catalog.add(label, model, home);
+        self.pool.add(id, size, buffer.is_some());
+        buffer.into_iter().for_each(|buffer| self.transfers.adopt(id, buffer));
+        id
+    }
+}
+
+impl Guard<'_> {
+    /// Lets go of the lock until another thread has changed something.
+    pub fn wait(&mut self) {
+        self.shared.changed.wait(&mut self.state);
+    }
+
+    pub fn wait_while(&mut self, condition: impl Fn(&State) -> bool) {
+        self.shared.changed.wait_while(&mut self.state, |state| condition(state));
+    }
+
+    pub fn notify(&self) {
+        self.shared.changed.notify_all();
+    }
+
+    /// Runs `work` after the commands that other threads have taken, and before any that they take later.
+    pub fn in_turn<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let turn = self.turns.0;
+        self.turns.0 += 1;
+        self.wait_while(|state| state.turns.1 != turn);
+        let outcome = work(self);
+        self.turns.1 += 1;
+        self.notify();
+        outcome
+    }
+
+    /// Carries out all that the pool has asked for, and returns the first error.
+    pub fn run_commands(&mut self) -> Result<()> {
+        if !self.pool.has_commands() {
+            return Ok(());
+        }
+        let commands = self.pool.take_commands();
+        self.in_turn(|state| {
+            commands.iter().fold(Ok(()), |earlier, command| {
+                let outcome = Transfers::run(state, command);
+                state.pool.finish(command, outcome.is_ok());
+                earlier.and(outcome)
+            })
+        })
+    }
+
+    /// Runs `work` while no operator does. Those that are running end first, and new ones wait.
+    pub fn pause_operators<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.pausing += 1;
+        self.wait_while(|state| state.is_paused || state.callers.operators() > 0);
+        (self.pausing, self.is_paused) = (self.pausing - 1, true);
+        self.in_turn(|_| ());
+        let outcome = work(self);
+        self.is_paused = false;
+        self.notify();
+        outcome
+    }
+
+    /// Takes a range off the device while operators are paused. If its bytes cannot be kept, it stays.
+    pub fn evict(&mut self, id: RangeId) -> Result<()> {
+        while !self.pool.evict(id) {
+            self.run_commands()?;
+        }
+        self.run_commands()
+    }
+
+    /// Takes a weight out of every part, whatever its memory holds.
+    pub fn remove(&mut self, id: RangeId) {
+        self.pool.remove(id);
+        // A device that cannot order its queues any more fails the next fetch too.
+        let _ = self.run_commands();
+        self.in_turn(|_| ());
+        let (direct, weight) = (self.transfers.remove(id), self.catalog.remove(id));
+        if weight.as_ref().is_some_and(|weight| !weight.is_transient()) {
+            self.callers.restart_passes();
+        }
+        let is_last = self.catalog.len() == 0;
+        if is_last {
+            self.pool.resize_ring(0);
+            Transfers::resize(self, 0, 0, &[]);
+        }
+        self.unlocked(|device| {
+            drop((direct, weight));
+            is_last.then(|| device.trim(true));
+        });
+    }
+}

@@ -1,0 +1,234 @@
+//! Carries out the buffer pool's commands on a device, and gives operators the addresses of what has arrived. It decides
+//! nothing, and lets go of the engine's lock for all that may be slow.
+
+mod memory;
+mod operands;
+mod pointers;
+mod slabs;
+#[cfg(test)]
+mod tests;
+
+pub use memory::Meter;
+pub use operands::{Preparation, Readiness};
+
+use super::catalog::Catalog;
+use crate::devices::{self, Begun, Buffer, Device, Fetch, Mark, Queue, Transfer, Wanted};
+use crate::error::{Error, Result};
+use crate::report::Counters;
+use crate::residency::{Command, RangeId, Size, Urgency};
+use crate::sources::{Form, Span, Turn};
+use memory::Allocation;
+use operands::Scratch;
+use pointers::Direct;
+use slabs::Slabs;
+use slotmap::SecondaryMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A read may always begin while this many bytes are under way, which keeps a disk busy with small weights.
+const LEAST_UNDER_WAY: usize = 1 << 20;
+/// libtorch aligns its own memory on the CPU to this.
+const ALIGNMENT: usize = 64;
+
+/// The engine's lock, held.
+pub trait Locked {
+    fn parts(&mut self) -> (&mut Transfers, &mut Catalog);
+    fn unlocked<T>(&mut self, work: impl FnOnce(&dyn Device) -> T) -> T;
+}
+
+/// A range's bytes on the device.
+struct Copy {
+    place: Place,
+    address: usize,
+    is_packed: bool,
+    /// Set until the bytes are known to have arrived, or if the fetch could not begin.
+    transfer: Option<Result<Arc<dyn Transfer>>>,
+    /// No operator has waited for the transfer yet.
+    is_fresh: bool,
+}
+
+enum Place {
+    Own(Arc<Allocation>),
+    /// A slot's offsets, and a mark after the last operator that used it.
+    Ring(Range<usize>, Option<Mark>),
+}
+
+pub struct Transfers {
+    device: Arc<dyn Device>,
+    copies: SecondaryMap<RangeId, Copy>,
+    direct: SecondaryMap<RangeId, Direct>,
+    meter: Arc<Meter>,
+    ring: Arc<Allocation>,
+    scratch: Scratch,
+    slabs: Slabs,
+    /// A fetch that has filled part of a slot, with that slot's offset.
+    partial: Option<(Arc<Form>, usize, Begun)>,
+    /// A transfer into a resident weight may be under way.
+    is_loading: bool,
+    counters: Counters,
+}
+
+impl Transfers {
+    pub fn new(device: Arc<dyn Device>, meter: Arc<Meter>) -> Self {
+        let (ring, scratch) = (Allocation::new(&meter, 0, 0, false), Scratch::new(&meter, 0));
+        let (copies, direct, slabs, counters) = Default::default();
+        Self { device, copies, direct, meter, ring, scratch, slabs, partial: None, is_loading: false, counters }
+    }
+
+    /// The counts of bytes and fetches.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    pub fn count_lookup(&mut self) {
+        self.counters.row_lookups += 1;
+    }
+
+    pub fn slabs(&self) -> &Slabs {
+        &self.slabs
+    }
+
+    /// Gives resident ranges that are about to be loaded their places in slabs.
+    pub fn assign_slabs(&mut self, ranges: &[(RangeId, Size)], most: usize) {
+        self.slabs.assign(&self.meter, ranges, most);
+    }
+
+    /// Takes over bytes that are on the device already. They count against the budget once `keep` is called.
+    pub fn adopt(&mut self, id: RangeId, buffer: Box<dyn Buffer>) {
+        let Span { address, len } = buffer.span();
+        let memory = Allocation::new(&self.meter, len, (self.device.traits().size)(len).kept, true);
+        memory.swap(Some(self.device.allocate(Wanted::Adopted(buffer)).expect("adopting allocates nothing")));
+        let place = Place::Own(memory);
+        self.copies.insert(id, Copy { place, address, is_packed: false, transfer: None, is_fresh: false });
+    }
+
+    pub fn keep(&self, id: RangeId) {
+        if let Some(Copy { place: Place::Own(memory), transfer: None, .. }) = self.copies.get(id) {
+            // It is allocated, so this only counts it.
+            let _ = memory.span(&*self.device);
+        }
+    }
+
+    /// The transfer that a range may still be waiting for.
+    pub fn transfer(&self, id: RangeId) -> Option<Result<Arc<dyn Transfer>>> {
+        self.copies.get(id)?.transfer.clone()
+    }
+
+    /// Commands must be run one at a time, in their order. A fetch that fails says so to the operator that waits for it.
+    pub fn run(lock: &mut impl Locked, command: &Command) -> Result<()> {
+        match *command {
+            Command::Fetch { id, ref slot, is_packed, urgency } => fetch(lock, id, slot.clone(), is_packed, urgency),
+            Command::FetchPart { id, ref slot, ref free } => fetch_part(lock, id, slot, free),
+            Command::Spill { id, ref bytes } => return Self::spill(lock, id, bytes.clone()),
+            Command::Evict { id, is_unused } => return evict(lock, id, is_unused),
+        }
+        Ok(())
+    }
+
+    /// Frees the ring or the scratch if its size changes, and the places in slabs of these absent ranges.
+    pub fn resize(lock: &mut impl Locked, ring: usize, scratch: usize, leaving: &[RangeId]) {
+        let (this, _) = lock.parts();
+        let mut freed: Vec<_> = leaving.iter().filter_map(|&id| this.slabs.remove(id)).collect();
+        if ring != this.ring.len() {
+            freed.push(std::mem::replace(&mut this.ring, Allocation::new(&this.meter, ring, ring as u64, false)));
+        }
+        let scratch = (scratch != this.scratch_bytes())
+            .then(|| std::mem::replace(&mut this.scratch, Scratch::new(&this.meter, scratch)));
+        let partial = this.partial.take();
+        lock.unlocked(|_| drop((partial.map(|(.., begun)| begun.transfer.abandon()), freed, scratch)));
+    }
+
+    /// Forgets an absent range. Returns what may be slow to drop.
+    pub fn remove(&mut self, id: RangeId) -> impl Sized + use<> {
+        (self.direct.remove(id), self.slabs.remove(id))
+    }
+
+    /// Takes the partial fetch: as the first value if it is this form's at this offset, and else as one to abandon.
+    fn take_partial(&mut self, form: &Arc<Form>, offset: usize) -> [Option<Begun>; 2] {
+        let own = self.partial.take_if(|(begun, at, _)| Arc::ptr_eq(begun, form) && *at == offset);
+        [own, self.partial.take()].map(|partial| partial.map(|(.., begun)| begun))
+    }
+}
+
+fn fetch(lock: &mut impl Locked, id: RangeId, slot: Option<Range<usize>>, is_packed: bool, urgency: Urgency) {
+    let (this, catalog) = lock.parts();
+    let form = catalog[id].form(is_packed).expect("a range that is not on the device has a home").clone();
+    let (traits, recurs) = (this.device.traits(), slot.is_some());
+    if let Some(pages) = (!recurs && traits.is_host).then(|| form.shared_pages()).flatten() {
+        this.adopt(id, Box::new(pages));
+        return this.keep(id);
+    }
+    let alignment = if catalog[id].label.takes_any_alignment && !is_packed { 2 } else { ALIGNMENT };
+    // A ring that is filled in one go gives operators nothing meanwhile.
+    let turn = match urgency {
+        Urgency::Demand => Turn::First,
+        Urgency::Next => Turn::Behind(LEAST_UNDER_WAY),
+        Urgency::Later => Turn::Behind(LEAST_UNDER_WAY.max(this.ring.len() / 4)),
+    };
+    let size = (this.device.traits().size)(form.len);
+    let (memory, offset, len) = match (&slot, this.slabs.place_of(id)) {
+        (Some(slot), _) => (this.ring.clone(), slot.start, slot.len()),
+        (None, Some((slab, offset))) => (slab, offset, form.len),
+        (None, None) => (Allocation::new(&this.meter, form.len, size.kept, true), 0, form.len),
+    };
+    let [begun, other] = if recurs { this.take_partial(&form, offset) } else { [None, None] };
+    let started = lock.unlocked(|device| {
+        other.iter().for_each(|other| other.transfer.abandon());
+        let into = memory.span(device)?.part(offset, len);
+        // SAFETY: the memory is new or has been evicted, and `evict` abandons the transfer before it is used again.
+        unsafe { device.fetch(Fetch { form: &form, into, free: None, alignment, turn, recurs, begun }) }
+    });
+    let (this, _) = lock.parts();
+    let (address, transfer) = started.map_or_else(|error| (0, Err(error)), |it| (it.part.address, Ok(it.transfer)));
+    let counters = &mut this.counters;
+    *if recurs { &mut counters.streamed_bytes } else { &mut counters.loaded_bytes } += form.len as u64;
+    *if urgency == Urgency::Demand { &mut counters.demand_loads } else { &mut counters.prefetches } += 1;
+    this.is_loading |= !recurs;
+    let place = slot.map_or(Place::Own(memory), |slot| Place::Ring(slot, None));
+    this.copies.insert(id, Copy { place, address, is_packed, transfer: Some(transfer), is_fresh: true });
+}
+
+fn fetch_part(lock: &mut impl Locked, id: RangeId, slot: &Range<usize>, free: &Range<usize>) {
+    let (this, catalog) = lock.parts();
+    let (Some(form), ring) = (catalog[id].raw.clone(), this.ring.clone()) else { return };
+    let [begun, other] = this.take_partial(&form, slot.start);
+    let started = lock.unlocked(|device| {
+        other.iter().for_each(|other| other.transfer.abandon());
+        let ring = ring.span(device)?;
+        let [into, free] = [slot, free].map(|bytes| ring.part(bytes.start, bytes.len()));
+        let (free, turn) = (Some(free), Turn::Behind(0));
+        // SAFETY: nothing lies in the free part, and the next fetch into the ring takes this one over or abandons it.
+        unsafe { device.fetch(Fetch { form: &form, into, free, alignment: ALIGNMENT, turn, recurs: true, begun }) }
+    });
+    lock.parts().0.partial = started.ok().map(|begun| (form, slot.start, begun));
+}
+
+fn evict(lock: &mut impl Locked, id: RangeId, is_unused: bool) -> Result<()> {
+    let (this, _) = lock.parts();
+    this.scratch.forget(id);
+    this.counters.unused_prefetches += u64::from(is_unused);
+    let Some(Copy { place, transfer, address, .. }) = this.copies.remove(id) else { return Ok(()) };
+    let ring = devices::poisons_evicted_memory().then(|| this.ring.clone()).filter(|_| address != 0);
+    if let (Place::Ring(_, None), None) = (&place, &ring)
+        && transfer.iter().flatten().all(|transfer| transfer.has_arrived())
+    {
+        return Ok(());
+    }
+    lock.unlocked(|device| {
+        transfer.iter().flatten().for_each(|transfer| transfer.abandon());
+        let Place::Ring(slot, last_use) = ({ place }) else { return Ok(()) };
+        if let Some(ring) = ring.filter(|_| device.traits().is_host) {
+            // SAFETY: the slot is host memory, its transfer has been abandoned, and no operator has it pinned.
+            unsafe { ring.span(device)?.part(slot.start, slot.len()).as_mut() }.fill(0xff);
+        }
+        last_use.map_or(Ok::<_, Error>(()), |mark| device.wait(Queue::Fetches, &mark))
+    })
+}
+
+impl Drop for Transfers {
+    /// No transfer may outlive its memory, even if a weight was never forgotten.
+    fn drop(&mut self) {
+        let transfers = self.copies.values().filter_map(|copy| copy.transfer.as_ref()?.as_ref().ok());
+        transfers.chain(self.partial.iter().map(|(.., begun)| &begun.transfer)).for_each(|transfer| transfer.abandon());
+    }
+}
