@@ -27,7 +27,6 @@ use crate::residency::RangeId;
 use crate::sources::Home;
 use crate::torch::Tag;
 use controller::Worker;
-use slotmap::{Key, KeyData};
 use state::{Guard, Shared, State};
 use std::any::Any;
 use std::mem::ManuallyDrop;
@@ -43,15 +42,6 @@ pub struct Engine {
     controller: ManuallyDrop<Arc<Controller>>,
     /// Lets blocks skip their announcement without taking the lock.
     wants_hints: AtomicBool,
-}
-
-/// The number by which a storage's tag knows its weight.
-pub fn key_of(id: RangeId) -> usize {
-    id.data().as_ffi() as usize
-}
-
-fn range_of(key: usize) -> RangeId {
-    KeyData::from_ffi(key as u64).into()
 }
 
 impl Engine {
@@ -125,7 +115,7 @@ impl Engine {
 
     /// Calls `read` with the engine that keeps a tensor, and the tensor's id there.
     pub fn with<T>(tensor: &Tensor, read: impl FnOnce(&Self, RangeId) -> T) -> Option<T> {
-        Tag::with(tensor, |tag| Some(read((&*tag.keeper as &dyn Any).downcast_ref()?, range_of(tag.id))))?
+        Tag::with(tensor, |tag| Some(read((&*tag.keeper as &dyn Any).downcast_ref()?, tag.id)))?
     }
 
     pub fn wants_hints(&self) -> bool {

@@ -113,7 +113,7 @@ impl<'a> Simulation<'a> {
 
     /// Runs one operator. Returns the bytes that were fetched for it.
     fn step(&mut self, id: RangeId, step: Step, mut prefetch: impl FnMut(&mut BufferPool)) -> u64 {
-        while self.pool.pin(&[id]) != Pinning::Pinned {
+        while self.pool.pin([id].into_iter()) != Pinning::Pinned {
             self.carry_out();
         }
         prefetch(&mut self.pool);

@@ -116,7 +116,9 @@ pub struct BufferPool {
     unplanned: VecDeque<RangeId>,
     /// Pins and unfinished commands, over all frames.
     busy: u32,
-    /// How often a slot may have become evictable, and how often a wanted range was evicted. Windows watch both.
+    /// Bytes of the ring that a prefetch may not take.
+    taken_bytes: usize,
+    /// How often a slot has become evictable, and how often a wanted range was evicted. Windows watch both.
     releases: u64,
     displacements: u64,
 }
@@ -133,6 +135,10 @@ impl Frame {
 
     fn slot_bytes(&self) -> usize {
         if self.choice.resident { 0 } else { self.size.slot as usize }
+    }
+
+    fn taken_bytes(&self) -> usize {
+        if matches!(self.place, Place::Ring(_)) && !self.is_idle() { self.size.slot as usize } else { 0 }
     }
 
     fn resident_bytes(&self) -> u64 {
@@ -187,57 +193,62 @@ impl BufferPool {
         !self.commands.is_empty()
     }
 
+    /// Every change that can make a slot evictable, or keep it from being so, goes through here.
+    #[inline]
+    fn update<T>(&mut self, id: RangeId, change: impl FnOnce(&mut Frame) -> T) -> Option<T> {
+        let frame = self.frames.get_mut(id)?;
+        let (before, outcome, after) = (frame.taken_bytes(), change(frame), frame.taken_bytes());
+        self.taken_bytes = self.taken_bytes + after - before;
+        self.releases += u64::from(after < before);
+        Some(outcome)
+    }
+
     /// A command has been carried out. A range whose spill has failed stays dirty.
     pub fn finish(&mut self, command: &Command, has_succeeded: bool) {
-        (self.busy, self.releases) = (self.busy - 1, self.releases + 1);
-        let Some(frame) = self.frames.get_mut(command.id()) else { return };
-        frame.queued -= 1;
-        if let Command::Spill { .. } = command {
-            frame.is_dirty = !has_succeeded;
-        }
+        self.busy -= 1;
+        self.update(command.id(), |frame| {
+            frame.queued -= 1;
+            frame.is_dirty = if matches!(command, Command::Spill { .. }) { !has_succeeded } else { frame.is_dirty };
+        });
     }
 
     fn queue(&mut self, command: Command) {
-        self.frames[command.id()].queued += 1;
+        self.update(command.id(), |frame| frame.queued += 1);
         self.busy += 1;
         self.commands.push(command);
     }
 
     /// Pins all of these distinct ranges or none, and fetches those that are absent.
-    pub fn pin(&mut self, ids: &[RangeId]) -> Pinning {
+    #[inline]
+    pub fn pin(&mut self, ids: impl Iterator<Item = RangeId> + Clone) -> Pinning {
         let (is_alone, mut is_absent) = (self.busy == 0, false);
-        for &id in ids {
-            let frame = &mut self.frames[id];
-            frame.pins += 1;
-            is_absent |= frame.place == Place::Absent;
+        for id in ids.clone() {
+            is_absent |= self.update(id, |frame| (frame.pins += 1, frame.place).1) == Some(Place::Absent);
+            self.busy += 1;
         }
-        let fetch_all = |pool: &mut Self| ids.iter().all(|&id| pool.fetch(id, Urgency::Demand));
-        let fits = |pool: &Self| ids.iter().map(|&id| pool.frames[id].slot_bytes()).sum::<usize>() <= pool.ring.len();
-        let outcome = if is_absent && !fits(self) {
-            Pinning::NoRoom
-        } else if !is_absent || fetch_all(self) {
-            Pinning::Pinned
-        } else {
-            Pinning::Blocked
-        };
-        if outcome == Pinning::Pinned {
-            self.busy += ids.len() as u32;
-            return outcome;
+        if !is_absent {
+            return Pinning::Pinned;
         }
-        ids.iter().for_each(|&id| self.frames[id].pins -= 1);
+        let fits = ids.clone().map(|id| self.frames[id].slot_bytes()).sum::<usize>() <= self.ring.len();
+        if fits && ids.clone().all(|id| self.fetch(id, Urgency::Demand)) {
+            return Pinning::Pinned;
+        }
+        for id in ids {
+            self.update(id, |frame| frame.pins -= 1);
+            self.busy -= 1;
+        }
         // With nothing else in the way, they are lying in each other's.
-        if outcome == Pinning::Blocked && is_alone && self.commands.is_empty() {
+        if fits && is_alone && self.commands.is_empty() {
             self.evict_all(self.ring.within(0..self.ring.len()).map(|(_, id)| id).collect());
         }
-        outcome
+        if fits { Pinning::Blocked } else { Pinning::NoRoom }
     }
 
-    /// An operator has let go of a range, which it may have used.
+    /// An operator has let go of a range.
+    #[inline]
     pub fn unpin(&mut self, id: RangeId) {
-        let frame = &mut self.frames[id];
-        (frame.pins, frame.is_unused) = (frame.pins - 1, false);
+        self.update(id, |frame| (frame.pins, frame.is_unused) = (frame.pins - 1, false));
         self.busy -= 1;
-        self.releases += u64::from(!frame.choice.resident);
     }
 
     /// The device has the only current copy of a pinned range.
@@ -266,12 +277,14 @@ impl BufferPool {
 
     /// Frees a range's memory, whatever that holds.
     fn discard(&mut self, id: RangeId) {
-        let Some(frame) = self.frames.get_mut(id).filter(|frame| frame.place != Place::Absent) else { return };
-        if let Place::Ring(offset) = std::mem::take(&mut frame.place) {
-            self.ring.remove(offset);
+        let Some(&Frame { place, wanted, is_unused, .. }) = self.frames.get(id) else { return };
+        match place {
+            Place::Absent => return,
+            Place::Own => {}
+            Place::Ring(offset) => self.ring.remove(offset),
         }
-        self.displacements += u64::from(frame.wanted > 0);
-        let is_unused = frame.is_unused;
+        self.update(id, |frame| frame.place = Place::Absent);
+        self.displacements += u64::from(wanted > 0);
         self.queue(Command::Evict { id, is_unused });
     }
 
@@ -291,14 +304,17 @@ impl BufferPool {
             }
             self.ring.insert(slot.insert(offset..offset + len).clone(), id);
         }
-        let frame = &mut self.frames[id];
-        (frame.place, frame.is_unused) = (slot.as_ref().map_or(Place::Own, |slot| Place::Ring(slot.start)), true);
+        let place = slot.as_ref().map_or(Place::Own, |slot| Place::Ring(slot.start));
+        self.update(id, |frame| (frame.place, frame.is_unused) = (place, true));
         self.queue(Command::Fetch { id, slot, is_packed: choice.packed, urgency });
         true
     }
 
     /// Prefers the slot that a partial fetch has begun on, and then the victims that will be missed least.
     fn find_slot(&self, id: RangeId, len: usize, urgency: Urgency) -> Option<(usize, Victims)> {
+        if urgency != Urgency::Demand && self.taken_bytes + len > self.ring.len() {
+            return None;
+        }
         let is_spent = |frame: &Frame| frame.is_idle() && !frame.is_unused;
         let tiers: &[fn(&Frame) -> bool] = match urgency {
             Urgency::Later => &[Frame::is_idle],
@@ -313,14 +329,11 @@ impl BufferPool {
 
     /// Keeps a range from being evicted for a prefetch, until as many calls of `unwant`.
     pub fn want(&mut self, id: RangeId) {
-        self.frames.get_mut(id).into_iter().for_each(|frame| frame.wanted += 1);
+        self.update(id, |frame| frame.wanted += 1);
     }
 
     pub fn unwant(&mut self, id: RangeId) {
-        if let Some(frame) = self.frames.get_mut(id) {
-            frame.wanted -= 1;
-            self.releases += u64::from(!frame.choice.resident && frame.is_idle());
-        }
+        self.update(id, |frame| frame.wanted -= 1);
     }
 
     /// Whether a range must be evicted before it can have `choice`, with a ring of `ring` bytes.

@@ -6,14 +6,14 @@ mod condvar;
 mod scheduled;
 mod threads;
 
+#[cfg(test)]
+pub use scheduled::*;
+pub use threads::{ThreadToken, is_autograd_thread};
 #[cfg(not(test))]
 pub use {
     condvar::Condvar,
     parking_lot::{Mutex, MutexGuard},
 };
-#[cfg(test)]
-pub use scheduled::*;
-pub use threads::{ThreadToken, is_autograd_thread};
 
 /// Starts a thread, and returns what waits for its end. `None` if the system has no thread to give.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<Box<dyn FnOnce() + Send>> {

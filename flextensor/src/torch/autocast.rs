@@ -8,6 +8,7 @@ use super::ffi;
 use super::keeper::{Access, Keeper, Pointer};
 use super::storage::{Facts, Storage, Tag};
 use crate::error::Result;
+use crate::residency::RangeId;
 use crate::sync::Mutex;
 use std::cell::Cell;
 use std::sync::Arc;
@@ -79,7 +80,7 @@ pub(super) fn manage_cast(weight: &Tensor, cast: &Tensor) -> Result<()> {
     let keeper: Arc<dyn Keeper> = Arc::new(Recast(Mutex::new(state)));
     Tag::with(weight, |tag| tag.add_dependent(Arc::downgrade(&keeper)));
     let storage = Storage::placeholder(facts.storage_bytes, cast.device());
-    storage.tag(Tag::new(keeper, 0));
+    storage.tag(Tag::new(keeper, RangeId::default()));
     storage.rebind(cast, None)
 }
 
@@ -121,15 +122,15 @@ impl Keeper for Recast {
         state.memory.take_if(|_| state.leases == 0 && state.weight.is_some());
     }
 
-    fn attach(&self, _: usize, pointer: Option<Pointer>) {
+    fn attach(&self, _: RangeId, pointer: Option<Pointer>) {
         self.0.lock().pointer = pointer;
     }
 
-    fn expose(&self, _: usize) -> Result<()> {
+    fn expose(&self, _: RangeId) -> Result<()> {
         self.0.lock().keep_for_good()
     }
 
-    fn forget(&self, id: usize) {
+    fn forget(&self, id: RangeId) {
         self.attach(id, None);
     }
 

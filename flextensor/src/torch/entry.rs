@@ -43,7 +43,7 @@ fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
         };
         if is_read && exposed.is_ok() {
             let _eager = mode::suspend();
-            exposed = Tag::with(operand.tensor, |tag| tag.keeper.expose(tag.id)).unwrap_or(Ok(()));
+            exposed = Tag::expose(operand.tensor);
         }
     });
     exposed?;

@@ -9,6 +9,7 @@ use super::rule::{Class, Rule};
 use super::storage::{Shared, Storage, Tag};
 use super::{autocast, deferred, ffi, handover, lookup, mode, retry};
 use crate::error::Result;
+use crate::residency::RangeId;
 use smallvec::SmallVec;
 use std::ffi::c_void;
 use std::ops::Range;
@@ -32,7 +33,7 @@ impl Used {
 
     /// Keepers are taken in this order, so that two threads never wait for each other. One keeper's storages go by their
     /// ids, which follow the model's fields, whatever order a kernel takes its weight and bias in.
-    fn rank(&self) -> (bool, usize, usize) {
+    fn rank(&self) -> (bool, usize, RangeId) {
         (!self.keeper().runs_operators(), std::ptr::from_ref(self.keeper()).addr(), self.tag().id)
     }
 }

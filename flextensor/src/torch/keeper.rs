@@ -2,6 +2,7 @@
 
 use super::ffi;
 use crate::error::Result;
+use crate::residency::RangeId;
 use std::any::Any;
 use std::ffi::c_void;
 use std::ops::Range;
@@ -14,25 +15,25 @@ pub trait Keeper: Any + Send + Sync {
     fn acquire(&self, accesses: &mut [Access]) -> Result<()>;
     fn release(&self, accesses: &[Access]);
     /// Takes charge of a storage's pointer, or gives it up.
-    fn attach(&self, id: usize, pointer: Option<Pointer>);
+    fn attach(&self, id: RangeId, pointer: Option<Pointer>);
     /// Points a storage at its bytes for good, even if that takes a copy of them.
-    fn expose(&self, id: usize) -> Result<()>;
+    fn expose(&self, id: RangeId) -> Result<()>;
     /// The storage is gone, or no longer managed.
-    fn forget(&self, id: usize);
+    fn forget(&self, id: RangeId);
 
     /// Copies all of a storage to the host without room on the device. `false` if that is not possible.
-    fn read(&self, _id: usize, _out: &mut dyn FnMut() -> Result<*mut u8>) -> Result<bool> {
+    fn read(&self, _id: RangeId, _out: &mut dyn FnMut() -> Result<*mut u8>) -> Result<bool> {
         Ok(false)
     }
 
     /// Copies rows of a table to the host in the same way. `false` if a lease is the better way to them.
-    fn gather(&self, _id: usize, _rows: &mut dyn FnMut() -> Result<Rows>) -> Result<bool> {
+    fn gather(&self, _id: RangeId, _rows: &mut dyn FnMut() -> Result<Rows>) -> Result<bool> {
         Ok(false)
     }
 
     /// Takes over the memory of a `u8` tensor, whose elements of type `kind` take the place of a storage's. Returns the
     /// new id, or `None` if the memory is left as it is.
-    fn succeed(&self, _id: usize, _bytes: Tensor, _kind: Kind) -> Option<usize> {
+    fn succeed(&self, _id: RangeId, _bytes: Tensor, _kind: Kind) -> Option<RangeId> {
         None
     }
 
@@ -55,7 +56,7 @@ pub trait Keeper: Any + Send + Sync {
 /// What one operator does with one storage, through all its views of it.
 #[derive(Clone, Default)]
 pub struct Access {
-    pub id: usize,
+    pub id: RangeId,
     /// The bytes that must be on the device.
     pub needed: Range<usize>,
     /// Those among them that the operator may change.

@@ -3,6 +3,7 @@
 use super::ffi;
 use super::keeper::{Access, Keeper, Lease, Pointer};
 use crate::error::Result;
+use crate::residency::RangeId;
 use crate::sync::Mutex;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -16,24 +17,29 @@ use tch::{Device, Kind, Tensor};
 /// What makes a storage a managed one.
 pub struct Tag {
     pub keeper: Arc<dyn Keeper>,
-    pub id: usize,
+    pub id: RangeId,
     /// Storages whose bytes are made again from this one's whenever they are needed.
     dependents: Mutex<Vec<Weak<dyn Keeper>>>,
 }
 
 impl Tag {
-    pub fn new(keeper: Arc<dyn Keeper>, id: usize) -> Self {
+    pub fn new(keeper: Arc<dyn Keeper>, id: RangeId) -> Self {
         Self { keeper, id, dependents: Mutex::default() }
     }
 
     /// Calls `read` with a tensor's tag, if it has one.
     pub fn with<T>(tensor: &Tensor, read: impl FnOnce(&Self) -> T) -> Option<T> {
         // SAFETY: a header lives as long as its storage, which the tensor owns.
-        let header = unsafe { ffi::ft_header_of(tensor.as_ptr()).cast::<Header>().as_ref()? };
+        let header = unsafe { header_at(ffi::ft_header_of(tensor.as_ptr()))? };
         header.lock_shared().tag().map(read)
     }
 
-    /// `dependent` keeps one storage, with the id 0.
+    /// Makes a tensor readable through its pointer, if it is managed.
+    pub fn expose(tensor: &Tensor) -> Result<()> {
+        Self::with(tensor, |tag| tag.keeper.expose(tag.id)).unwrap_or(Ok(()))
+    }
+
+    /// `dependent` keeps one storage, with the default id.
     pub(super) fn add_dependent(&self, dependent: Weak<dyn Keeper>) {
         let mut dependents = self.dependents.lock();
         dependents.retain(|dependent| dependent.strong_count() > 0);
@@ -44,7 +50,7 @@ impl Tag {
     pub(super) fn detach_dependents(&self) -> Result<()> {
         let last = || self.dependents.lock().last().cloned();
         while let Some(dependent) = last() {
-            dependent.upgrade().map_or(Ok(()), |dependent| dependent.expose(0))?;
+            dependent.upgrade().map_or(Ok(()), |dependent| dependent.expose(RangeId::default()))?;
             self.dependents.lock().retain(|other| !other.ptr_eq(&dependent));
         }
         Ok(())
@@ -221,7 +227,7 @@ impl Storage {
     /// Waits until no operator uses it. `None` if it is not of our class.
     pub(super) fn lock(&self) -> Option<Exclusive<'_>> {
         // SAFETY: a header lives as long as its storage.
-        let header = unsafe { ffi::ft_storage_header(self.0.as_ptr()).cast::<Header>().as_ref()? };
+        let header = unsafe { header_at(ffi::ft_storage_header(self.0.as_ptr()))? };
         wait_until(|| header.users.compare_exchange(0, -1, Ordering::Acquire, Ordering::Relaxed).is_ok());
         Some(Exclusive(self, header))
     }

@@ -3,7 +3,7 @@
 use super::inventory::{Holding, Inventory};
 use crate::api::annotate::LAYER_TENSORS;
 use crate::api::config::{Config, Progress, WeightInfo, device_name};
-use crate::engine::{Contents, Engine, Label, key_of};
+use crate::engine::{Contents, Engine, Label};
 use crate::error::{Error, Result};
 use crate::planner::Placement;
 use crate::report::Unmanaged;
@@ -128,7 +128,7 @@ impl Adopter<'_> {
         let storages: Vec<_> = storages.collect();
         holdings.iter().zip(&storages).for_each(|(holding, storage)| rebind(holding, storage));
         for ((holding, storage), id) in holdings.into_iter().zip(storages).zip(ids) {
-            storage.tag(Tag::new(self.engine.clone(), key_of(id)));
+            storage.tag(Tag::new(self.engine.clone(), id));
             rebind(holding, &storage);
         }
         outcome

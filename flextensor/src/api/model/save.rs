@@ -52,7 +52,7 @@ pub fn save_archive(vars: &VarStore, engine: &Engine, path: &Path) -> Result<()>
     for tensor in
         vars.variables().into_values().filter(|tensor| tensor.device() == Device::Cpu && has_no_address(tensor))
     {
-        Tag::with(&tensor, |tag| tag.keeper.expose(tag.id)).transpose()?;
+        Tag::expose(&tensor)?;
     }
     let trim = || engine.trim();
     let mut writer = Writer::create(path, &trim)?;

@@ -6,10 +6,11 @@ pub use recorder::{Ended, Recorder, Trace};
 
 use super::catalog::Catalog;
 use super::predictor::{Evidence, Predictor};
+use super::transfers::Preparation;
+use crate::devices::Stamp;
 use crate::residency::{BufferPool, Expected, RangeId, Window};
 use crate::sync::{self, ThreadToken};
 use rustc_hash::FxHashSet;
-use smallvec::SmallVec;
 use std::any::Any;
 
 /// A caller in the middle of a pass is taken to have stopped when each other could have run this many operators since.
@@ -25,9 +26,11 @@ pub struct Caller {
     /// Its operators that have ranges pinned, and the count of all operators at its latest.
     depth: usize,
     last_seen: u64,
-    /// The latest operator's ranges, and those of them that are wanted for the next.
-    previous: SmallVec<RangeId, 2>,
-    retained: SmallVec<RangeId, 2>,
+    /// The ranges of the latest two operators; and of the latest, those that count as uses and those wanted for the next.
+    previous: Vec<RangeId>,
+    latest: Vec<RangeId>,
+    uses: Vec<RangeId>,
+    retained: Vec<RangeId>,
     /// Ranges that a chunked operation will use again. They count as used once.
     chunked: FxHashSet<RangeId>,
     /// What keeps tables readable in host memory for its lookups.
@@ -60,6 +63,7 @@ impl std::ops::IndexMut<usize> for Callers {
 
 impl Callers {
     /// This thread's caller. A new thread takes over from one that has ended, or else learns from the latest.
+    #[inline]
     pub fn current(&mut self) -> usize {
         // Autograd's threads go on with the work of the thread that waits for them.
         if self.all.get(self.latest).is_some_and(|latest| latest.thread.is_current() || sync::is_autograd_thread()) {
@@ -123,14 +127,16 @@ impl Callers {
         self.all.iter_mut().for_each(|caller| caller.recorder.disturb());
     }
 
-    /// Notes an operator's ranges. Returns those that count as uses, and what `Recorder::observe` does.
+    /// Notes an operator's ranges, and says whether any counts as a use. `boundary` is set as by `Recorder::observe`.
+    #[inline]
     pub fn observe(
         &mut self,
         at: usize,
-        ids: &[RangeId],
+        ids: impl Iterator<Item = RangeId>,
         catalog: &mut Catalog,
         pool: &mut BufferPool,
-    ) -> (SmallVec<RangeId, 2>, Option<Option<Ended>>) {
+        boundary: &mut Option<Option<Ended>>,
+    ) -> bool {
         self.begun += 1;
         self.all[at].last_seen = self.begun;
         // What a caller that has stopped was going to use must not keep the ring from the others.
@@ -140,9 +146,11 @@ impl Callers {
                 other.rest(pool);
             }
         }
-        let (uses, boundary) = self.all[at].observe(ids, catalog, pool);
-        self.passes += u64::from(matches!(boundary, Some(Some(_))));
-        (uses, boundary)
+        let caller = &mut self.all[at];
+        caller.observe(ids, catalog, pool, boundary);
+        let has_ended = u64::from(matches!(boundary, Some(Some(_))));
+        (self.passes, caller.passes) = (self.passes + has_ended, caller.passes + has_ended);
+        !caller.uses.is_empty()
     }
 }
 
@@ -167,17 +175,23 @@ impl Caller {
 
     fn observe(
         &mut self,
-        ids: &[RangeId],
+        ids: impl Iterator<Item = RangeId>,
         catalog: &mut Catalog,
         pool: &mut BufferPool,
-    ) -> (SmallVec<RangeId, 2>, Option<Option<Ended>>) {
-        let (previous, weights) = (std::mem::replace(&mut self.previous, ids.into()), catalog.len());
+        boundary: &mut Option<Option<Ended>>,
+    ) {
+        std::mem::swap(&mut self.previous, &mut self.latest);
+        self.latest.clear();
+        self.uses.clear();
         let was_chosen = |id: &RangeId| catalog.get(*id).is_some_and(|weight| weight.label.on_demand);
-        let (follows_choice, mut uses, mut boundary) =
-            (catalog.has_on_demand() && previous.iter().any(was_chosen), SmallVec::new(), None);
-        self.retained.drain(..).for_each(|id| pool.unwant(id));
-        for &id in ids {
-            let is_repeat = previous.contains(&id);
+        let (follows_choice, weights) =
+            (catalog.has_on_demand() && self.previous.iter().any(was_chosen), catalog.len());
+        while let Some(id) = self.retained.pop() {
+            pool.unwant(id);
+        }
+        for id in ids {
+            self.latest.push(id);
+            let is_repeat = self.previous.contains(&id);
             if pool.ring_bytes() > 0 && self.predictor.expects_reuse(id, is_repeat, weights) {
                 self.retained.push(id);
                 pool.want(id);
@@ -191,8 +205,8 @@ impl Caller {
                 self.window.note_choice(pool, &[id]);
             }
             if !weight.is_transient() {
-                uses.push(id);
-                boundary = self.recorder.observe(id, weight.model).or(boundary);
+                self.uses.push(id);
+                self.recorder.observe(id, weight.model, boundary);
             }
             if !self.is_at_rest(pool) {
                 let is_unordered = weight.label.on_demand || weight.is_transient();
@@ -204,10 +218,16 @@ impl Caller {
                 }
             }
         }
-        self.passes += u64::from(matches!(boundary, Some(Some(_))));
-        (uses, boundary)
     }
 
+    /// Notes the moments of the latest operator, which is about to run.
+    pub fn record(&mut self, prepared: Preparation, asked: Stamp, began: Stamp) {
+        if self.recorder.is_timing() {
+            self.recorder.record(&self.uses, prepared, asked, began);
+        }
+    }
+
+    #[inline]
     pub fn prefetch(&mut self, catalog: &Catalog, pool: &mut BufferPool) {
         let upcoming = |ahead| {
             let (id, evidence) = self.predictor.upcoming(ahead)?;
@@ -259,9 +279,12 @@ impl Caller {
         }
     }
 
-    /// Keeps a model's weights from being evicted for a prefetch, until `end_chunks`.
-    pub fn keep_for_chunks(&mut self, ids: &[RangeId], catalog: &Catalog, pool: &mut BufferPool) {
-        ids.iter().filter(|&&id| catalog[id].model.is_some() && self.chunked.insert(id)).for_each(|&id| pool.want(id));
+    /// Keeps the latest operator's weights of models from being evicted for a prefetch, until `end_chunks`.
+    pub fn keep_for_chunks(&mut self, catalog: &Catalog, pool: &mut BufferPool) {
+        self.latest
+            .iter()
+            .filter(|&&id| catalog[id].model.is_some() && self.chunked.insert(id))
+            .for_each(|&id| pool.want(id));
     }
 
     pub fn chunked(&self) -> impl Iterator<Item = RangeId> {

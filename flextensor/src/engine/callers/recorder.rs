@@ -93,15 +93,22 @@ impl Recorder {
         (self.is_disturbed, self.is_timing, self.trace.visits) = (true, false, Vec::new());
     }
 
-    /// Notes a use. If that begins a pass, it returns the one that has ended, if any.
-    pub fn observe(&mut self, id: RangeId, model: Option<ModelId>) -> Option<Option<Ended>> {
-        let earlier = self.repeats.get(id).filter(|(pass, _)| *pass == self.pass).map_or(0, |(_, count)| *count);
+    /// Notes a use. If that begins a pass, `boundary` is set to the one that has ended, if any.
+    #[inline]
+    pub fn observe(&mut self, id: RangeId, model: Option<ModelId>, boundary: &mut Option<Option<Ended>>) {
+        let Some(repeats) = self.repeats.get_mut(id) else {
+            self.repeats.insert(id, (self.pass, 0));
+            return self.observe(id, model, boundary);
+        };
+        let earlier = if repeats.0 == self.pass { repeats.1 } else { 0 };
         // A repeat in another model than the anchor's means that a pipeline has moved on to its next stage.
         let begins = self.anchor.is_none_or(|(anchor, anchor_model)| {
             id == anchor || earlier >= if model.is_none() || model == anchor_model { MOST_REPEATS } else { 1 }
         });
-        let boundary = begins.then(|| self.begin(id, model));
-        self.repeats.insert(id, (self.pass, if begins { 1 } else { earlier + 1 }));
+        *repeats = if begins { (self.pass.wrapping_add(1), 1) } else { (self.pass, earlier + 1) };
+        if begins {
+            *boundary = Some(self.begin(id, model));
+        }
         let order = &mut self.trace.order;
         order.uses = (order.uses.rotate_left(5) ^ id.data().as_ffi()).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         if let Some(model) = model.filter(|model| !self.models.contains(model)) {
@@ -109,7 +116,6 @@ impl Recorder {
             order.models =
                 order.models.wrapping_add(model.data().as_ffi().wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32));
         }
-        boundary
     }
 
     fn begin(&mut self, id: RangeId, model: Option<ModelId>) -> Option<Ended> {

@@ -179,8 +179,8 @@ impl Catalog {
     }
 
     /// Notes what an operator is about to do with a weight. A weight that changes is not worth packing.
-    pub fn note_access(&mut self, id: RangeId, access: &Access) {
-        let weight = &mut self.weights[id];
+    pub fn note_access(&mut self, access: &Access) {
+        let weight = &mut self.weights[access.id];
         weight.label.takes_any_alignment &= access.takes_any_alignment;
         weight.prefers_resident |= access.trains;
         if access.written.is_some() {

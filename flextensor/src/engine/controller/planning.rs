@@ -106,10 +106,10 @@ impl Controller {
         self.replan(planning, None).map(drop).inspect_err(|_| self.knowledge.lock().groups.retain(|it| *it != group))
     }
 
-    pub fn plan_for_operator(&self, ids: &[RangeId]) -> Result<()> {
+    pub fn plan_for_operator(&self, ids: Vec<RangeId>) -> Result<()> {
         let planning = self.planning.lock();
         ids.iter().for_each(|&id| self.shared.lock().catalog.set_cold(id, false));
-        self.plan_for(&planning, ids.to_vec()).inspect_err(|_| {
+        self.plan_for(&planning, ids.clone()).inspect_err(|_| {
             // Later plans need no room for a weight that has never had any.
             let state = &mut *self.shared.lock();
             for &id in ids.iter().filter(|&&id| state.pool.choice(id).is_some_and(|choice| !choice.resident)) {

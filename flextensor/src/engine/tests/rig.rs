@@ -4,7 +4,7 @@ use super::segments::{BlockId, Segments};
 use crate::codec::Layout;
 use crate::devices::cuda::{Compute, Context};
 use crate::devices::{Buffer, Cuda};
-use crate::engine::{Contents, Engine, Label, Limit, Settings, key_of};
+use crate::engine::{Contents, Engine, Label, Limit, Settings};
 use crate::error::Result;
 use crate::residency::RangeId;
 use crate::sources::{Caching, DataFile, Extent, Home, Memory, Span, Spill};
@@ -139,7 +139,7 @@ pub fn new_gpu(host_budget: u64) -> (Cuda, Streams) {
 
 /// An operator's use of all of a weight.
 pub fn access(id: RangeId, len: usize, writes: bool) -> Access {
-    Access { id: key_of(id), needed: 0..len, written: writes.then_some(0..len), ..Access::default() }
+    Access { id, needed: 0..len, written: writes.then_some(0..len), ..Access::default() }
 }
 
 pub struct Rig {

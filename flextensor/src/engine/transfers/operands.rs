@@ -38,7 +38,10 @@ impl Scratch {
 }
 
 pub enum Readiness {
-    Ready,
+    /// The addresses are set.
+    Bound,
+    /// A transfer must be waited for, or a range unpacked.
+    Unprepared,
     /// Another operator has the scratch.
     Blocked,
     /// This range lies at an address that the operator's kernel may not take.
@@ -55,61 +58,66 @@ pub struct Preparation {
     pub unpacked_bytes: u64,
 }
 
+impl Preparation {
+    pub fn is_empty(&self) -> bool {
+        self.transfers.is_empty() && self.unpacked_bytes == 0
+    }
+}
+
 impl Transfers {
     pub fn scratch_bytes(&self) -> usize {
         self.scratch.memory.len()
     }
 
-    /// Of pinned ranges whose commands have finished.
-    pub fn readiness(&self, ids: &[RangeId], accesses: &[Access]) -> Readiness {
-        for (&id, access) in ids.iter().zip(accesses) {
-            let copy = &self.copies[id];
-            if copy.is_packed && self.scratch.users > 0 && self.scratch.address_of(id).is_none() {
+    /// Sets the addresses of pinned ranges whose commands have finished, if nothing else has to come first.
+    #[inline]
+    pub fn bind(&mut self, accesses: &mut [Access], is_timed: bool) -> Readiness {
+        let mut readiness = Readiness::Bound;
+        for access in accesses {
+            let copy = &mut self.copies[access.id];
+            // A timed first use goes through the transfer even if it has ended, so that it is recorded.
+            copy.transfer
+                .take_if(|it| !(is_timed && copy.is_fresh) && it.as_ref().is_ok_and(|transfer| transfer.has_arrived()));
+            access.address = copy.address;
+            if copy.is_packed && self.scratch.users > 0 && self.scratch.address_of(access.id).is_none() {
                 return Readiness::Blocked;
             } else if !copy.is_packed && !access.takes_any_alignment && !copy.address.is_multiple_of(ALIGNMENT) {
-                return Readiness::Misaligned(id);
+                return Readiness::Misaligned(access.id);
+            } else if copy.is_packed || copy.transfer.is_some() {
+                readiness = Readiness::Unprepared;
             }
         }
-        Readiness::Ready
+        readiness
     }
 
-    /// Sets the addresses of ranges that are ready. `end_use` must follow, even after an error.
-    pub fn begin_use(
-        lock: &mut impl Locked,
-        ids: &[RangeId],
-        accesses: &mut [Access],
-        is_timed: bool,
-    ) -> Result<Preparation> {
-        let ((this, catalog), mut prepared) = (lock.parts(), Preparation::default());
-        let is_packed = ids.iter().any(|&id| this.copies[id].is_packed);
+    /// Binds ranges that were unprepared. `end_use` must follow, even after an error.
+    pub fn prepare(lock: &mut impl Locked, accesses: &mut [Access], timed: Option<&mut Preparation>) -> Result<()> {
+        let ((this, catalog), is_timed, untimed) = (lock.parts(), timed.is_some(), &mut Preparation::default());
+        let (prepared, is_packed) = (timed.unwrap_or(untimed), accesses.iter().any(|it| this.copies[it.id].is_packed));
         this.scratch.users += u32::from(is_packed);
-        for (&id, access) in ids.iter().zip(&mut *accesses) {
+        prepared.transfers.clear();
+        for &Access { id, .. } in &*accesses {
             let copy = &mut this.copies[id];
-            // The first use goes through the transfer even if it has ended, so that it is recorded.
             let is_first = std::mem::take(&mut copy.is_fresh);
-            copy.transfer.take_if(|it| !is_first && it.as_ref().is_ok_and(|transfer| transfer.has_arrived()));
             if let Some(transfer) = copy.transfer.clone().transpose()? {
-                prepared.transfers.push((
-                    id,
-                    transfer,
-                    u64::from(is_first) * catalog[id].form_len(copy.is_packed) as u64,
-                ));
+                let bytes = if is_first && is_timed { catalog[id].form_len(copy.is_packed) as u64 } else { 0 };
+                prepared.transfers.push((id, transfer, bytes));
             }
-            access.address = copy.address;
         }
         if is_packed {
-            Self::unpack(lock, ids, &mut prepared, is_timed)?;
+            Self::unpack(lock, accesses, prepared, is_timed)?;
             let scratch = &lock.parts().0.scratch;
-            ids.iter().zip(accesses).for_each(|(&id, it)| it.address = scratch.address_of(id).unwrap_or(it.address));
-        } else if !prepared.transfers.is_empty() {
-            lock.unlocked(|_| prepared.transfers.iter().try_for_each(|(_, transfer, _)| transfer.wait()))?;
+            accesses
+                .iter_mut()
+                .for_each(|access| access.address = scratch.address_of(access.id).unwrap_or(access.address));
+            return Ok(());
         }
-        Ok(prepared)
+        lock.unlocked(|_| prepared.transfers.iter().try_for_each(|(_, transfer, _)| transfer.wait()))
     }
 
-    fn unpack(lock: &mut impl Locked, ids: &[RangeId], prepared: &mut Preparation, is_timed: bool) -> Result<()> {
+    fn unpack(lock: &mut impl Locked, accesses: &[Access], prepared: &mut Preparation, is_timed: bool) -> Result<()> {
         let (Self { scratch, copies, device, .. }, catalog) = lock.parts();
-        let packed = || ids.iter().copied().filter(|&id| copies[id].is_packed);
+        let packed = || accesses.iter().map(|access| access.id).filter(|&id| copies[id].is_packed);
         let (mut work, mut end) = (SmallVec::<(Arc<Form>, usize, std::ops::Range<usize>), 2>::new(), 0);
         if packed().any(|id| scratch.address_of(id).is_none()) {
             (scratch.address, scratch.contents) = (None, SmallVec::new());
@@ -140,19 +148,22 @@ impl Transfers {
     }
 
     /// Marks the point in this thread's stream of operators after which the ranges' slots and the scratch may be refilled.
-    pub fn end_use(&mut self, ids: &[RangeId]) -> Result<()> {
-        let device = &*self.device;
+    #[inline]
+    pub fn end_use(&mut self, accesses: &[Access]) -> Result<()> {
+        let (device, mut is_packed) = (&*self.device, false);
         let extend = |last_use: &mut Option<Mark>| {
             last_use.iter().try_for_each(|mark| device.wait(Queue::Operators, mark))?;
             device.mark().map(|mark| *last_use = mark)
         };
-        if ids.iter().any(|&id| self.copies[id].is_packed) {
-            self.scratch.users -= 1;
-            extend(&mut self.scratch.last_use)?;
+        let mut outcome = Ok(());
+        for access in accesses {
+            let copy = &mut self.copies[access.id];
+            is_packed |= copy.is_packed;
+            if let Place::Ring(_, last_use) = &mut copy.place {
+                outcome = outcome.and(extend(last_use));
+            }
         }
-        ids.iter().try_for_each(|&id| match &mut self.copies[id].place {
-            Place::Ring(_, last_use) => extend(last_use),
-            Place::Own(_) => Ok(()),
-        })
+        self.scratch.users -= u32::from(is_packed);
+        if is_packed { outcome.and(extend(&mut self.scratch.last_use)) } else { outcome }
     }
 }
