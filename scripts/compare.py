@@ -72,7 +72,7 @@ def run(case: Case, args: argparse.Namespace, cache: str) -> Figures | None:
     common = ["--device", args.device, "--prompt-tokens", str(args.prompt_tokens)]
     is_ours = case.system in OURS or case.system == "none"
     if is_ours:
-        budget = "none" if case.share is None else f"{case.share * 100:g}%"
+        budget = "none" if case.share is None else f"{case.share * 100:g}% of weights"
         flags = OURS.get(case.system, []) + ([cache] if case.system == "cached" else [])
         flags += ["--read-rate", f"{args.read_rate:.0f}"] if args.read_rate else []
         command = [str(args.llama), "--json", "--model", str(args.model), "--budget", budget, *common, *flags]

@@ -57,7 +57,6 @@ impl std::str::FromStr for BudgetFlag {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         Ok(Self(match text.trim() {
             none if none.eq_ignore_ascii_case("none") => None,
-            share if share.ends_with('%') => Some(format!("{share} of weights").parse()?),
             other => Some(other.parse()?),
         }))
     }

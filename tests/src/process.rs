@@ -53,3 +53,9 @@ pub fn status_bytes(key: &str) -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     1024 * status.split(key).nth(1).and_then(|rest| rest.split_whitespace().next()?.parse::<u64>().ok()).unwrap()
 }
+
+/// The bytes that this process has read from files so far, by the kernel's count.
+pub fn bytes_read() -> u64 {
+    let counts = std::fs::read_to_string("/proc/self/io").unwrap();
+    counts.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok()).unwrap()
+}

@@ -2,12 +2,14 @@
 #![forbid(unsafe_code)]
 
 mod packing;
+mod refine;
 mod search;
 mod simulate;
 #[cfg(test)]
 mod tests;
 
 pub use packing::fastest;
+pub use refine::refine;
 pub use search::smallest_budget;
 pub use simulate::simulate;
 
@@ -149,6 +151,12 @@ impl Workload {
     /// Each step of each loop once, with how often a period runs it.
     pub fn steps(&self) -> impl Iterator<Item = (&Step, f64)> {
         self.loops.iter().flat_map(|it| it.steps.iter().map(|step| (step, f64::from(it.count))))
+    }
+
+    /// The most that one operator's weights come to.
+    fn largest_operator(&self, bytes: impl Fn(usize) -> u64) -> u64 {
+        let groups = self.groups.iter().map(|group| group.iter().map(|&item| bytes(item)).sum());
+        (0..self.items.len()).map(&bytes).chain(groups).max().unwrap_or(0)
     }
 
     /// The budget at which everything that may be resident is.

@@ -16,7 +16,7 @@ pub fn fastest(workload: &Workload, budget: u64) -> Option<Plan> {
         return Some(best.0);
     }
     for eligible in eligible_sets(workload) {
-        let scratch = scratch(workload, &eligible);
+        let scratch = workload.largest_operator(|item| if eligible[item] { workload.items[item].size.slot } else { 0 });
         let Some(room) = budget.checked_sub(scratch) else { continue };
         let streams = |(item, is): (&super::Item, &bool)| *is && item.packed.is_some_and(|form| form.streams);
         let streamed: Vec<_> = workload.items.iter().zip(&eligible).map(streams).collect();
@@ -51,12 +51,6 @@ fn eligible_sets(workload: &Workload) -> Vec<Vec<bool>> {
     let set =
         |cap| workload.items.iter().map(move |item| item.packed.is_some() && !item.is_cold && item.size.slot <= cap);
     sizes.into_iter().filter(pays).take(2).map(|cap| set(cap).collect()).collect()
-}
-
-fn scratch(workload: &Workload, packed: &[bool]) -> u64 {
-    let slot = |item: usize| if packed[item] { workload.items[item].size.slot } else { 0 };
-    let groups = workload.groups.iter().map(|group| group.iter().map(|&item| slot(item)).sum());
-    (0..packed.len()).map(slot).chain(groups).max().unwrap_or(0)
 }
 
 /// Marks weights all along the model until at least `share` of the savings is reached. A larger share marks the same

@@ -1,6 +1,6 @@
 //! Searches for the ring's size and the resident weights, given the form that each weight would take in either place.
 
-use super::{Placement, Plan, Workload, simulate};
+use super::{Cost, Placement, Plan, Workload, simulate};
 use crate::residency::Choice;
 
 /// Ring sizes to try, in eighths of the largest streamed weight.
@@ -13,6 +13,8 @@ const LINK_PENALTY: f64 = 0.01;
 const WRITE_COST: f64 = 8.0;
 /// A plan that moves every weight must be this much faster than one that moves none.
 const UPHEAVAL_PENALTY: f64 = 0.08;
+/// A request with loops may move this many times its least bytes. Each further percent must buy one of time.
+const SPARE_BYTES: f64 = 1.08;
 
 /// Which weights are packed if resident, and which if streamed.
 pub struct Forms {
@@ -28,6 +30,42 @@ enum First {
     Streaming,
     /// Those that fit into the ring beside the largest, and so keep the link busy while that is in use.
     UpTo(u64),
+}
+
+/// Ranks plans by their seconds, with a little added for what else they cost.
+pub struct Judge<'a> {
+    workload: &'a Workload,
+    /// For a request with loops in it: the least bytes that it could move within the budget.
+    least_bytes: Option<f64>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(workload: &'a Workload, budget: u64) -> Self {
+        let least_bytes = (workload.loops.len() > 1 && workload.loops.iter().any(|it| it.count > 1)).then(|| {
+            let mut weights: Vec<_> = workload.items.iter().map(|item| (0.0, item.size.moved)).collect();
+            workload.steps().for_each(|(step, count)| weights[step.item].0 += count);
+            weights.sort_by(|a, b| b.0.total_cmp(&a.0));
+            let mut room = budget.saturating_sub(workload.largest_operator(|item| workload.items[item].size.slot));
+            let streamed = |(uses, bytes): (f64, u64)| {
+                let kept = bytes.min(room);
+                room -= kept;
+                uses * (bytes - kept) as f64
+            };
+            weights.into_iter().map(streamed).sum::<f64>().max(1.0)
+        });
+        Self { workload, least_bytes }
+    }
+
+    pub fn score(&self, plan: &Plan) -> f64 {
+        let (mut moved, mut all, bytes) = (0, 1, plan.cost.streamed_bytes as f64);
+        for (item, choice) in self.workload.items.iter().zip(&plan.choices) {
+            all += item.size.moved;
+            moved += item.size.moved * u64::from(item.current.is_some_and(|now| now.resident != choice.resident));
+        }
+        let excess = self.least_bytes.map_or(0.0, |least| (bytes / least - SPARE_BYTES).clamp(0.0, 0.2));
+        let penalties = UPHEAVAL_PENALTY * moved as f64 / all as f64 + excess;
+        (plan.cost.seconds + LINK_PENALTY * bytes / self.workload.link.rate) * (1.0 + penalties)
+    }
 }
 
 /// What one weight costs in either place.
@@ -116,18 +154,14 @@ impl<'a> Search<'a> {
 
     /// Under this cap: the bytes that must be resident, and the least ring for the rest.
     fn needs(&self, cap: u64) -> (u64, u64) {
+        let slot = |item: usize| if self.must_stay(item, cap) { 0 } else { self.costs[item].slot };
         let forced = (0..self.costs.len()).filter(|&item| self.must_stay(item, cap));
-        (forced.map(|item| self.costs[item].kept).sum(), self.least_ring(|item| !self.must_stay(item, cap)))
-    }
-
-    fn least_ring(&self, streams: impl Fn(usize) -> bool) -> u64 {
-        let slot = |item: usize| if streams(item) { self.costs[item].slot } else { 0 };
-        let groups = self.workload.groups.iter().map(|group| group.iter().map(|&item| slot(item)).sum());
-        (0..self.costs.len()).map(slot).chain(groups).max().unwrap_or(0)
+        (forced.map(|item| self.costs[item].kept).sum(), self.workload.largest_operator(slot))
     }
 
     /// The fastest plan within `budget`, with its score. Its scratch is left to the caller.
     pub fn best(&self, budget: u64) -> Option<(Plan, f64)> {
+        let judge = Judge::new(self.workload, budget);
         let (budget, mut best) = (budget.checked_sub(self.workload.overhead)?, None::<(Plan, f64)>);
         let has_plan = self.workload.items.iter().any(|item| item.current.is_some_and(|choice| choice.resident));
         let compute = self.workload.compute_seconds();
@@ -148,14 +182,13 @@ impl<'a> Search<'a> {
             });
             for (ring, first) in candidates {
                 let (mut plan, link_seconds) = self.plan(cap, room - ring, ring, budget, first);
-                let upheaval = self.upheaval(&plan);
-                let score = |seconds: f64| (seconds + LINK_PENALTY * link_seconds) * upheaval;
-                // Most candidates could not win even if the link or compute never waited.
-                if best.as_ref().is_some_and(|(_, best)| score(compute.max(link_seconds)) >= *best) {
+                // Most candidates could not win even if neither the link nor compute ever waited.
+                plan.cost = Cost { seconds: compute.max(link_seconds), streamed_bytes: 0 };
+                if best.as_ref().is_some_and(|(_, best)| judge.score(&plan) >= *best) {
                     continue;
                 }
                 plan.cost = simulate(self.workload, &plan.choices, plan.ring);
-                let score = score(plan.cost.seconds);
+                let score = judge.score(&plan);
                 if link_seconds == 0.0 {
                     return Some((plan, score));
                 }
@@ -165,16 +198,6 @@ impl<'a> Search<'a> {
             }
         }
         best
-    }
-
-    /// A factor of a little over 1 that grows with the share of the weights that would change places.
-    fn upheaval(&self, plan: &Plan) -> f64 {
-        let (mut moved, mut all) = (0, 1);
-        for (item, choice) in self.workload.items.iter().zip(&plan.choices) {
-            all += item.size.moved;
-            moved += item.size.moved * u64::from(item.current.is_some_and(|now| now.resident != choice.resident));
-        }
-        1.0 + UPHEAVAL_PENALTY * moved as f64 / all as f64
     }
 
     /// Streams the weights that gain least from being resident, until the others fit into `room`.

@@ -215,7 +215,7 @@ proptest! {
         prop_assert!(fastest(&workload, least).is_some() && fastest(&workload, least - 1).is_none());
         let budget = least + (workload.ample_budget() as f64 * share) as u64;
         let plan = slowdown.map_or_else(|| fastest(&workload, budget), |slowdown| leanest(&workload, budget, slowdown));
-        let plan = plan.unwrap();
+        let plan = if budget % 8 == 0 { refine(&workload, plan.unwrap(), budget) } else { plan.unwrap() };
         prop_assert!(replay(&workload, &plan).1 <= budget && plan.ring % 512 == 0);
         for (item, choice) in workload.items.iter().zip(&plan.choices) {
             prop_assert!(item.fixed.is_none_or(|fixed| choice.resident == (fixed == Placement::Resident)));
@@ -226,6 +226,87 @@ proptest! {
             let ring = parts().filter(|(_, choice)| !choice.resident).map(|(item, choice)| item.size(choice.packed).slot);
             let scratch = parts().filter(|(_, choice)| choice.packed).map(|(item, _)| item.size.slot);
             prop_assert!(ring.sum::<u64>() <= plan.ring && scratch.sum::<u64>() <= plan.scratch);
+        }
+    }
+}
+
+/// No plan has a shorter period. Whichever weight is the largest that it streams, its ring holds that one.
+fn lower_bound(workload: &Workload, budget: u64) -> f64 {
+    let sizes: std::collections::BTreeSet<_> = workload.items.iter().map(|item| item.size.moved).collect();
+    sizes.into_iter().filter_map(|largest| relaxed(workload, budget, largest)).fold(f64::INFINITY, f64::min)
+}
+
+/// The least seconds of a period if any share of a weight up to `largest` could stream, and the ring never wasted a byte.
+fn relaxed(workload: &Workload, budget: u64, largest: u64) -> Option<f64> {
+    use microlp::{ComparisonOp::*, OptimizationDirection, Problem};
+    // Bytes are counted in the milliseconds that they take on the link.
+    let (steps, scale, mut problem) =
+        (&workload.loops[0].steps, 1e3 / workload.link.rate, Problem::new(OptimizationDirection::Minimize));
+    let size = |step: &Step| workload.items[step.item].size.moved as f64 * scale;
+    let ring = problem.add_var(0.0, (largest as f64 * scale, f64::INFINITY));
+    let may_stream = |step: &Step| if workload.items[step.item].size.moved <= largest { size(step) } else { 0.0 };
+    // For each step: its streamed bytes, the wait before it, and the bytes in the ring when it begins and when it ends.
+    let variables = steps.iter().map(|step| {
+        [(0.0, may_stream(step)), (1.0, 1e9), (0.0, 1e9), (0.0, 1e9)]
+            .map(|(cost, most)| problem.add_var(cost, (0.0, most)))
+    });
+    let variables: Vec<_> = variables.collect();
+    for (at, &[streamed, _, begins, ends]) in variables.iter().enumerate() {
+        let [_, wait, next, _] = variables[(at + 1) % steps.len()];
+        problem.add_constraint([(begins, 1.0), (streamed, -1.0)], Ge, 0.0);
+        problem.add_constraint([(ends, 1.0), (begins, -1.0)], Le, steps[at].compute * 1e3);
+        problem.add_constraint([(next, 1.0), (ends, -1.0), (streamed, 1.0), (wait, -1.0)], Le, 0.0);
+        [begins, ends].into_iter().for_each(|held| _ = problem.add_constraint([(held, 1.0), (ring, -1.0)], Le, 0.0));
+    }
+    let freed: Vec<_> = variables.iter().map(|[streamed, ..]| (*streamed, 1.0)).chain([(ring, -1.0)]).collect();
+    problem.add_constraint(freed, Ge, steps.iter().map(size).sum::<f64>() - budget as f64 * scale);
+    Some(workload.compute_seconds() + problem.solve().ok()?.into_solution().ok()?.objective() / 1e3)
+}
+
+/// A diffusion UNet in half precision at 40 TFLOP/s. Each level has a width, and so many transformer layers after each pair
+/// of convolutions. Its weights are in the middle, and its compute at both ends.
+fn unet(levels: &[(u64, usize)], side: u64, rate: f64) -> Workload {
+    let down = (0..levels.len()).flat_map(|level| [(level, 1); 2]);
+    let up = (0..levels.len()).rev().flat_map(|level| [(level, 2); 3]);
+    // The sizes of a block's weights, in squares of its width.
+    let block = |(level, inputs): (usize, u64)| {
+        [vec![9 * inputs, 9], [3, 1, 1, 1, 8, 4].repeat(levels[level].1)]
+            .concat()
+            .into_iter()
+            .map(move |it| (level, it))
+    };
+    let weight = |(item, (level, squares)): (usize, (usize, u64))| {
+        let elements = squares * levels[level].0.pow(2);
+        let compute = (2 * elements * (side >> level).pow(2)) as f64 / 40e12;
+        (Item { size: size(2 * elements), ..Item::default() }, Step { item, compute })
+    };
+    let (items, steps) = down.chain(up).flat_map(block).enumerate().map(weight).unzip();
+    workload(items, steps, rate)
+}
+
+#[test]
+fn plans_for_uneven_models_come_near_a_linear_programs_bound() {
+    // The shapes of Stable Diffusion 1.5 and XL, the second with fewer layers; and convolutions alone, of which one is a
+    // twentieth of all the bytes. The bound lets a slot be filled byte by byte, which such large ones are far from.
+    for (levels, side, most) in [
+        (&[(320, 1), (640, 1), (1280, 1), (1280, 0)][..], 64, 1.04),
+        (&[(320, 0), (640, 1), (1280, 4)], 128, 1.04),
+        (&[(320, 0), (640, 0), (1280, 0), (1280, 0)], 128, 1.06),
+    ] {
+        for (share, rate) in [0.25, 0.5, 0.75].into_iter().flat_map(|share| [3e9, 12e9, 25e9].map(|rate| (share, rate)))
+        {
+            // The program knows no latency.
+            let mut workload = unet(levels, side, rate);
+            workload.link.latency = 0.0;
+            let budget = (workload.ample_budget() as f64 * share) as u64;
+            let (plan, bound) = (fastest(&workload, budget).unwrap(), lower_bound(&workload, budget));
+            let [rough, refined] =
+                [plan.clone(), refine(&workload, plan, budget)].map(|plan| plan.cost.seconds / bound);
+            println!(
+                "UNet {levels:?} at {share} and {} GB/s: {rough:.3} of the bound, and {refined:.3} refined",
+                rate / 1e9
+            );
+            assert!((0.999..most).contains(&refined));
         }
     }
 }

@@ -174,11 +174,12 @@ impl Profile {
         Period { parts: runs.into_iter().filter_map(part).collect(), passes: 1, is_request: true, lifetime: None }
     }
 
-    /// The passes that are like the last; or all of them, each by itself, if the last two differ in order.
+    /// The passes that are like the last; or all of them, each by itself, if the last two ran the same models in
+    /// different orders.
     fn latest_passes(&self) -> Period {
         let mut latest = self.passes.iter().rev();
         let parts: Vec<_> = match (latest.next(), latest.next()) {
-            (Some(last), Some(before)) if last.order != before.order => {
+            (Some(last), Some(before)) if last.order != before.order && last.order.models == before.order.models => {
                 self.passes.iter().map(|pass| Part { passes: vec![pass.clone()], count: 1 }).collect()
             }
             (last, _) => {

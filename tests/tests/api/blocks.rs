@@ -178,3 +178,41 @@ fn blocks_work_on_recursive_generic_and_fallible_methods(device: Device) {
     assert_eq!(model.0.visits, 4);
     assert_streamed(model.runtime());
 }
+
+/// An expert that counts how often it is visited.
+struct Counted(Tensor, std::rc::Rc<std::cell::Cell<usize>>);
+
+impl Offloadable for Counted {
+    fn visit(&self, visitor: &mut flextensor::Visitor<'_>) {
+        self.1.set(self.1.get() + 1);
+        visitor.flatten(&self.0);
+    }
+}
+
+#[derive(Offloadable)]
+struct Crowd(Vec<Counted>);
+
+impl Crowd {
+    #[offload_block(on_demand(0))]
+    fn forward(&self, chosen: [usize; 2]) -> Tensor {
+        &self.0[chosen[0]].0 * &self.0[chosen[1]].0
+    }
+}
+
+#[test]
+fn choosing_two_experts_takes_the_same_work_however_many_there_are() {
+    let work = [100, 5000].map(|count| {
+        let visits = std::rc::Rc::default();
+        let expert =
+            |at: usize| Counted(Tensor::full([64], at as f64, tch::kind::FLOAT_CPU), std::rc::Rc::clone(&visits));
+        let config = streaming(Device::Cpu, 0).budget(flextensor::Budget::Bytes(4 * 256));
+        let model = flextensor::offload(Crowd((0..count).map(expert).collect()), config).unwrap();
+        let pass =
+            |at: usize| assert_eq!(model.forward([at, at + 40]).max().double_value(&[]), (at * (at + 40)) as f64);
+        pass(0);
+        visits.set(0);
+        (1..40).for_each(pass);
+        (visits.get(), model.runtime().report().counters.streamed_bytes)
+    });
+    assert_eq!(work[0], work[1]);
+}

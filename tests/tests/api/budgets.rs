@@ -107,3 +107,43 @@ fn a_progress_callback_follows_a_load_to_its_end(device: Device) {
     assert_eq!((seen[15].done_bytes, seen[15].total_bytes), (total, total));
     assert_eq!(model.unwrap().runtime().report().memory.held_bytes, total);
 }
+
+on_each_device!(a_budget_that_is_raised_while_idle_is_filled_before_the_next_pass);
+fn a_budget_that_is_raised_while_idle_is_filled_before_the_next_pass(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(16)), input(device));
+    let model = fixture.load(4 * MATRIX);
+    let moved_after = |passes| {
+        (0..passes).for_each(|_| assert_same(&model.forward(&x), &fixture.plain.forward(&x)));
+        let counters = model.runtime().report().counters;
+        counters.streamed_bytes + counters.loaded_bytes
+    };
+    let before = moved_after(3);
+    model.runtime().set_budget(Budget::OfWeights(1.0)).unwrap();
+    assert!(moved_after(0) > before && moved_after(0) == moved_after(2));
+}
+
+on_each_device!(after_a_warm_up_a_pass_loads_nothing_and_waits_for_no_guess);
+fn after_a_warm_up_a_pass_loads_nothing_and_waits_for_no_guess(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(40)), input(device));
+    let (model, order) = (fixture.load(26 * MATRIX), || (0..30).rev());
+    model.runtime().warm_up(|| model.run(&x, order())).unwrap();
+    model.runtime().pause_profiling();
+    let before = model.runtime().report().counters;
+    assert_same(&model.run(&x, order()), &fixture.plain.run(&x, order()));
+    let after = model.runtime().report().counters;
+    assert_eq!((after.loaded_bytes, after.demand_loads), (before.loaded_bytes, before.demand_loads));
+
+    let whole = fixture.load(41 * MATRIX);
+    whole.runtime().warm_up(|| ()).unwrap();
+    assert_eq!(whole.runtime().report().counters.loaded_bytes, fixture.weight_bytes());
+}
+
+#[test]
+fn a_library_can_leave_out_the_variables() {
+    alone(|| {
+        // SAFETY: this process runs only this test.
+        unsafe { std::env::set_var("FT_BUDGET", "nonsense") };
+        assert_fails(Runtime::new(Config::new().device(Device::Cpu)), &["FT_BUDGET"]);
+        assert!(Runtime::new(Config::new().device(Device::Cpu).ignore_environment()).is_ok());
+    });
+}

@@ -105,3 +105,25 @@ fn a_first_backward_pass_is_prefetched_in_reverse(device: Device) {
     let counters = model.runtime().report().counters;
     assert!(counters.demand_loads < 12 && counters.streamed_bytes < 7 * fixture.weight_bytes(), "{counters:?}");
 }
+
+on_each_device!(a_weight_that_two_operators_in_a_row_use_moves_once);
+fn a_weight_that_two_operators_in_a_row_use_moves_once(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(24)), input(device));
+    let [once, twice] = [1, 2].map(|uses| {
+        let stream_all = |_: &WeightInfo| Some(Placement::Streamed);
+        let model = fixture.load_with(config(device, 3 * (MATRIX + 10_240)).strategy(stream_all)).unwrap();
+        // Every third weight is also read by itself, just before its layer.
+        let step = |x: Tensor, (at, layer): (usize, &nn::Linear)| {
+            (if uses == 2 && at % 3 == 0 { x * layer.ws.mean(None) } else { x }).apply(layer).tanh()
+        };
+        let run = |stack: &Stack| stack.layers.iter().enumerate().fold(x.copy(), step);
+        let after = |passes| {
+            (0..passes).for_each(|_| assert_same(&run(&model), &run(&fixture.plain)));
+            let counters = model.runtime().report().counters;
+            [counters.streamed_bytes, counters.unused_prefetches + counters.demand_loads]
+        };
+        let (before, after) = (after(4), after(10));
+        [0, 1].map(|at| after[at] - before[at])
+    });
+    assert!(twice[0] <= once[0] + MATRIX && twice[1] == 0, "{twice:?} against {once:?}");
+}

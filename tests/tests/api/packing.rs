@@ -126,17 +126,17 @@ fn the_cache_is_used_again_and_rebuilt_when_damaged_stale_or_gone() {
 #[test]
 fn with_packing_off_or_weights_that_do_not_shrink_nothing_is_packed() {
     let mut fixture = Fixture::new(Device::Cpu, matrices(Kind::BFloat16, Kind::BFloat16));
-    let packed_after_a_while = |model: Offloaded<Matrices>, plain: &Matrices| {
-        (0..20).for_each(|_| assert_same(&forward(&model), &forward(plain)));
+    // A warm-up returns only once all that is worth packing has been packed.
+    let packed = |config: Config, fixture: &Fixture<Matrices, _>| {
+        let model = fixture.load_with(config).unwrap();
+        model.runtime().warm_up(|| assert_same(&forward(&model), &forward(&fixture.plain))).unwrap();
         model.runtime().report().memory.packed_weight_bytes
     };
-    assert_eq!(
-        packed_after_a_while(fixture.load_with(slow(Device::Cpu, 0.8).packing(false)).unwrap(), &fixture.plain),
-        0
-    );
+    assert!(packed(slow(Device::Cpu, 0.8), &fixture) > 0);
+    assert_eq!(packed(slow(Device::Cpu, 0.8).packing(false), &fixture), 0);
     fixture.plain.iter_mut().for_each(|matrix| drop(matrix.view_dtype(Kind::Int16).random_from_(0, 0x3f00)));
     fixture.save();
-    assert_eq!(packed_after_a_while(fixture.load_with(slow(Device::Cpu, 0.8)).unwrap(), &fixture.plain), 0);
+    assert_eq!(packed(slow(Device::Cpu, 0.8), &fixture), 0);
 }
 
 #[test]

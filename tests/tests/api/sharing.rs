@@ -47,15 +47,18 @@ fn replicas_share_pages_keep_their_writes_private_and_leave_nothing(device: Devi
 
 on_each_device!(a_follower_reads_nothing_and_takes_the_profile);
 fn a_follower_reads_nothing_and_takes_the_profile(device: Device) {
-    let (fixture, x) = (Fixture::new(device, Stack::of(4)), input(device));
-    let config = || config(device, 9 * MATRIX).shm_enabled(true).profiling_iters(1);
-    let first = fixture.load_with(config()).unwrap();
-    (0..4).for_each(|_| assert_same(&first.forward(&x), &fixture.plain.forward(&x)));
-    // Any read of a weight would take days.
-    let follower = fixture.load_with(config().max_read_rate(4000)).unwrap();
-    assert_same(&follower.forward(&x), &fixture.plain.forward(&x));
-    let report = follower.runtime().report();
-    assert_eq!((report.memory.shared_weight_bytes, report.counters.profiles_loaded), (fixture.weight_bytes(), 1));
+    alone(|| {
+        let (fixture, x) = (Fixture::new(device, Stack::of(4)), input(device));
+        let config = || config(device, 9 * MATRIX).shm_enabled(true).profiling_iters(1);
+        let first = fixture.load_with(config()).unwrap();
+        (0..4).for_each(|_| assert_same(&first.forward(&x), &fixture.plain.forward(&x)));
+        let before = bytes_read();
+        let follower = fixture.load_with(config()).unwrap();
+        assert_same(&follower.forward(&x), &fixture.plain.forward(&x));
+        assert!(bytes_read() - before < MATRIX / 2, "{} bytes were read", bytes_read() - before);
+        let report = follower.runtime().report();
+        assert_eq!((report.memory.shared_weight_bytes, report.counters.profiles_loaded), (fixture.weight_bytes(), 1));
+    });
 }
 
 #[test]

@@ -51,23 +51,19 @@ pub struct Ended {
     pub is_transition: bool,
 }
 
+#[derive(Default)]
 pub struct Recorder {
     /// The weight whose next use begins a new pass, and its model.
     anchor: Option<(RangeId, Option<ModelId>)>,
     trace: Trace,
     is_timing: bool,
     is_disturbed: bool,
+    /// The models of the pass under way, and the hash of those of the last.
     models: SmallVec<ModelId, 2>,
+    last_models: u64,
     /// For each weight, the pass in which it was last used and how often.
     repeats: SecondaryMap<RangeId, (u32, u32)>,
     pass: u32,
-}
-
-impl Default for Recorder {
-    fn default() -> Self {
-        let (anchor, is_timing, is_disturbed, models, repeats, pass) = Default::default();
-        Self { anchor, trace: Trace::new(), is_timing, is_disturbed, models, repeats, pass }
-    }
 }
 
 impl Recorder {
@@ -119,13 +115,14 @@ impl Recorder {
     }
 
     fn begin(&mut self, id: RangeId, model: Option<ModelId>) -> Option<Ended> {
-        let (trace, is_disturbed) =
-            (std::mem::replace(&mut self.trace, Trace::new()), std::mem::take(&mut self.is_disturbed));
+        let (trace, is_disturbed) = (std::mem::take(&mut self.trace), std::mem::take(&mut self.is_disturbed));
+        let has_other_stages =
+            std::mem::replace(&mut self.last_models, trace.order.models) != trace.order.models && self.models.len() > 1;
         (self.pass, self.models) = (self.pass.wrapping_add(1), SmallVec::new());
         let (anchor, _) = self.anchor.replace((id, model))?;
         let (order, seconds) = (trace.order, (self.trace.began - trace.began).as_secs_f64());
         let trace = Some(trace).filter(|trace| !trace.visits.is_empty());
-        Some(Ended { order, seconds, trace, is_disturbed, is_transition: anchor != id })
+        Some(Ended { order, seconds, trace, is_disturbed, is_transition: anchor != id || has_other_stages })
     }
 
     /// Notes the weights and the moments of an operator that is about to run in a timed pass.
@@ -153,11 +150,13 @@ impl Recorder {
     }
 }
 
-impl Trace {
-    fn new() -> Self {
+impl Default for Trace {
+    fn default() -> Self {
         Self { began: Instant::now(), order: Order::default(), visits: Vec::new(), ended: None }
     }
+}
 
+impl Trace {
     /// `None` until the device has finished it. Its start counts from `epoch`.
     pub fn resolve(&self, epoch: Instant) -> Option<Pass> {
         let (start, uses) = ((self.began - epoch).as_secs_f64(), Vec::with_capacity(self.visits.len()));

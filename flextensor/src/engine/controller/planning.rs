@@ -160,7 +160,10 @@ impl Controller {
         }
         let (budget, periods) =
             (budget.max(snapshot.peak), period.lifetime.unwrap_or(passes.unwrap_or(to_come) / period.passes as f64));
-        let Ok(plan) = self.plan(&snapshot, budget) else { return Ok(()) };
+        let Ok(mut plan) = self.plan(&snapshot, budget) else { return Ok(()) };
+        if self.settings.max_slowdown.is_none() && period.passes == 1 {
+            plan = planner::refine(&snapshot.workload, plan, budget);
+        }
         let (now, share) = (snapshot.cost(), if period.passes > 1 { LEAST_GAIN.1 } else { LEAST_GAIN.0 });
         let is_better =
             self.is_better(&snapshot, &plan, now, share * { self.knowledge.lock().schedule.gain_factor() }, periods);
