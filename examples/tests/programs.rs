@@ -62,7 +62,7 @@ fn llama_gives_the_same_logits_in_each_dtype_and_layout() {
     let converted = json!({ "dtype": "float32", "attention_bias": true });
     for (keys, kind) in [(old, Kind::BFloat16), (new, Kind::Half), (converted, Kind::BFloat16)] {
         let model = random_llama(keys, kind);
-        assert_same_and_streamed(&llama(&model, "25%").unwrap(), &llama(&model, "none").unwrap(), "logits_hash");
+        assert_same_and_streamed(&llama(&model, "25% of weights").unwrap(), &llama(&model, "none").unwrap(), "logits_hash");
     }
 }
 
@@ -104,7 +104,7 @@ fn llama_names_what_it_cannot_run() {
         (json!({}), "holds no .safetensors file"),
     ];
     for (keys, expected) in cases {
-        let message = llama(&configured(keys), "25%").unwrap_err();
+        let message = llama(&configured(keys), "25% of weights").unwrap_err();
         assert!(message.contains(expected), "{message}");
     }
     assert!(llama(&random_llama(json!({}), Kind::Float), "1KiB").unwrap_err().contains("the smallest that works"));
@@ -119,7 +119,7 @@ fn classify_gives_the_same_logits() {
     tch::vision::image::save(&Tensor::randint(256, [3, 90, 120], (Kind::Uint8, Device::Cpu)), &image).unwrap();
     let classify =
         |budget| run(env!("CARGO_BIN_EXE_classify"), &folder, &[image.to_str().unwrap(), "--budget", budget]);
-    assert_same_and_streamed(&classify("15%").unwrap(), &classify("none").unwrap(), "logits_hash");
+    assert_same_and_streamed(&classify("15% of weights").unwrap(), &classify("none").unwrap(), "logits_hash");
 }
 
 #[test]
@@ -137,7 +137,7 @@ fn lora_learns_with_the_same_gradients() {
     std::fs::write(&text, "one two three four ".repeat(6)).unwrap();
     let flags = |budget| ["--text", text.to_str().unwrap(), "--steps", "8", "--rank", "2", "--budget", budget];
     let [offloaded, plain] =
-        ["25%", "none"].map(|budget| run(env!("CARGO_BIN_EXE_lora"), &model, &flags(budget)).unwrap());
+        ["25% of weights", "none"].map(|budget| run(env!("CARGO_BIN_EXE_lora"), &model, &flags(budget)).unwrap());
     assert_same_and_streamed(&offloaded, &plain, "gradients_hash");
     assert!(offloaded["losses"][7].as_f64() < offloaded["losses"][0].as_f64());
 }

@@ -104,13 +104,11 @@ impl State {
         model: Option<ModelId>,
         device: &dyn Device,
     ) -> RangeId {
-        let (size, (home, buffer)) = (
-            (device.traits().size)(label.len),
-            match contents {
-                Contents::Stored(home) => (Some(home), None),
-                Contents::OnDevice(buffer) => (None, Some(buffer)),
-            },
-        );
+        let size = (device.traits().size)(label.len);
+        let (home, buffer) = match contents {
+            Contents::Stored(home) => (Some(home), None),
+            Contents::OnDevice(buffer) => (None, Some(buffer)),
+        };
         let id = self.catalog.add(label, model, home);
         self.pool.add(id, size, buffer.is_some());
         buffer.into_iter().for_each(|buffer| self.transfers.adopt(id, buffer));

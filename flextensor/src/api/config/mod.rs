@@ -101,8 +101,7 @@ options! {
 
 /// The options of a [`Runtime`](crate::Runtime).
 ///
-/// What is not set here comes from `FT_*` variables, then from the file that `FT_CONFIG_FILE` names, then from the
-/// defaults.
+#[doc = include_str!("../../../options.md")]
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Config {
@@ -120,8 +119,8 @@ impl fmt::Debug for Config {
 }
 
 macro_rules! setters {
-    ($($(#[$doc:meta])* $name:ident: $type:ty $(as $convert:ident)?,)*) => {$(
-        $(#[$doc])*
+    ($($name:ident: $type:ty $(as $convert:ident)?,)*) => {$(
+        #[doc = concat!("Sets the [option](Self#options) `", stringify!($name), "`.")]
         pub fn $name(mut self, $name: $type) -> Self {
             self.options.$name = Some($name $(.$convert())?);
             self
@@ -136,58 +135,34 @@ impl Config {
     }
 
     setters! {
-        /// With `false`, models are loaded whole as ordinary tensors. The default is `true`.
         enabled: bool,
-        /// The CPU or a CUDA device. The default is the first GPU if there is one.
         device: Device,
-        /// With `true`, a device that is missing or unsupported gives way to the CPU, and reports say so. By default it is
-        /// an error.
         cpu_fallback: bool,
-        /// The most that resident weights, the ring and scratch may take together. The default is [`Budget::Auto`].
         budget: Budget,
-        /// The most host memory for feeding a GPU. Weights beyond it stream from disk. A fraction is of the host's
-        /// memory; the default is most of what is free.
         host_budget: Budget,
-        /// Aims at the least memory within this slowdown, such as `0.01`, and not at the fastest run. The budget is
-        /// still the limit.
         max_slowdown: f64,
-        /// Whether host memory that feeds a GPU is page-locked. The default is `true`.
         pinned_memory: bool,
-        /// Passes that are timed while the order of use is learnt. The default is 1.
         discovery_iters: u32,
-        /// Passes that are timed after those, and again when the workload changes. The default is 10.
         profiling_iters: u32,
-        /// A folder in which profiles are kept from run to run. By default none is kept.
         profile_storage_dir: impl Into<PathBuf> as into,
-        /// With `true`, profiles are read but never written.
         profile_read_only: bool,
-        /// Whether weights may be packed, losslessly, where that is faster. The default is `true`.
         packing: bool,
-        /// A folder in which packed weights are kept, so that they can be streamed from disk. By default nothing is
-        /// written.
         cache_dir: impl Into<PathBuf> as into,
-        /// Where the spill file is made. The default is the first temporary folder that is on a disk.
         spill_dir: impl Into<PathBuf> as into,
-        /// With `false`, files are read through the page cache, and the CPU drops the pages afterwards. The default is
-        /// to use direct I/O where the file system has it.
         direct_io: bool,
-        /// Holds reads from disk to this many bytes a second, to share a disk or to simulate a slower one.
         max_read_rate: u64,
-        /// With `true`, processes that load the same checkpoint keep one copy of it in host memory.
         shm_enabled: bool,
-        /// The name under which they find each other. The default follows the checkpoint and its layout.
         shm_namespace: impl Into<String> as into,
-        /// How long to wait for a live process to finish loading. Zero, the default, is no limit.
         shm_wait_timeout: Duration,
     }
 
-    /// Streams only weights that match one of these patterns. The others stay resident, and count in the budget.
+    /// Adds to the [option](Self#options) `include_patterns`.
     pub fn include(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.options.include.get_or_insert_default().extend(patterns.into_iter().map(Into::into));
         self
     }
 
-    /// Keeps weights that match one of these patterns resident. They count in the budget.
+    /// Adds to the [option](Self#options) `exclude_patterns`.
     pub fn exclude(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.options.exclude.get_or_insert_default().extend(patterns.into_iter().map(Into::into));
         self

@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::planner::{Placement, Plan};
 use crate::residency::{Choice, RangeId, Urgency};
 use slotmap::SecondaryMap;
+use std::sync::Arc;
 
 impl Controller {
     /// Frees what does not fit a plan for the weights `ids`; the rest follows as weights are fetched. `false` if the weights
@@ -117,20 +118,21 @@ impl Controller {
         let due = self.begin_loading(ids);
         let (mut done, total) = (0, due.iter().map(|(_, bytes)| bytes).sum());
         for (id, bytes) in due {
-            let mut state = self.shared.lock();
-            state.wait_while(|state| state.is_closed(|| false) || !state.pool.is_settled(id));
-            let transfer = state.transfers.transfer(id).filter(|_| state.pool.choice(id).is_some_and(|it| it.resident));
-            let outcome = state.unlocked(|_| transfer.clone().transpose()?.map_or(Ok(()), |transfer| transfer.wait()));
-            // A weight that another plan has evicted meanwhile is no longer wanted.
-            let is_same = |now: Result<_>| {
-                now.ok().zip(transfer.clone().and_then(Result::ok)).is_none_or(|(a, b)| std::sync::Arc::ptr_eq(&a, &b))
-            };
-            outcome
-                .or_else(|error| if state.transfers.transfer(id).is_some_and(is_same) { Err(error) } else { Ok(()) })?;
-            drop(state);
+            self.wait_for_load(id)?;
             done += bytes;
             progress(done, total);
         }
         Ok(())
+    }
+
+    fn wait_for_load(&self, id: RangeId) -> Result<()> {
+        let mut state = self.shared.lock();
+        state.wait_while(|state| state.is_closed(|| false) || !state.pool.is_settled(id));
+        let is_resident = state.pool.choice(id).is_some_and(|choice| choice.resident);
+        let Some(transfer) = state.transfers.transfer(id).filter(|_| is_resident).transpose()? else { return Ok(()) };
+        let outcome = state.unlocked(|_| transfer.wait());
+        // The load was abandoned if another plan has evicted the weight meanwhile, which is no failure.
+        let is_wanted = matches!(state.transfers.transfer(id), Some(Ok(now)) if Arc::ptr_eq(&now, &transfer));
+        if is_wanted { outcome } else { Ok(()) }
     }
 }

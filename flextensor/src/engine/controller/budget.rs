@@ -15,7 +15,7 @@ pub enum Limit {
     Share(f64),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Budget {
     limit: Limit,
     bytes: u64,
@@ -29,8 +29,7 @@ pub struct Budget {
 
 impl Budget {
     pub fn new(limit: Limit, capacity: Capacity) -> Self {
-        Self { limit, bytes: 0, working_bytes: 0, peak_before: capacity.peak, before_giving_way: 0 }
-            .with(limit, capacity, 0, 0)
+        Self { peak_before: capacity.peak, ..Self::default() }.with(limit, capacity, 0, 0)
     }
 
     pub fn bytes(&self) -> u64 {

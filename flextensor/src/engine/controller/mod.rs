@@ -77,6 +77,7 @@ type Planning<'a> = MutexGuard<'a, ()>;
 /// A model's uses with guessed or stored seconds of compute, and how often a request runs it.
 type Declared = (Arc<Vec<(RangeId, f64)>>, u32);
 
+#[derive(Default)]
 struct Knowledge {
     budget: Budget,
     schedule: Schedule,
@@ -99,29 +100,19 @@ struct Knowledge {
 
 impl Controller {
     pub fn new(device: Arc<dyn Device>, settings: Settings) -> Result<Self> {
-        let (budget, schedule) =
-            (Budget::new(settings.budget, device.capacity()?), Schedule::new(settings.profiling_iters));
-        let (profile, traces, link, declared, groups, kept, trimmer, notes, plans, profiles_loaded, segments_opened) =
-            Default::default();
-        #[rustfmt::skip]
-        let knowledge = Mutex::new(Knowledge {
-            budget, schedule, profile, traces, link, declared, groups, kept, trimmer, notes, plans, profiles_loaded, segments_opened,
-        });
-        let (shared, packer) =
-            (Shared::new(device, budget.bytes()), Packer::new(settings.packing, settings.cache.clone()));
-        let (epoch, (planning, is_elastic, has_news, has_trained_weight, next_poll)) =
-            (Instant::now(), Default::default());
+        let budget = Budget::new(settings.budget, device.capacity()?);
+        let knowledge = Knowledge { budget, schedule: Schedule::new(settings.profiling_iters), ..Knowledge::default() };
         let this = Self {
-            shared,
+            shared: Shared::new(device, budget.bytes()),
+            packer: Packer::new(settings.packing, settings.cache.clone()),
             settings,
-            epoch,
-            knowledge,
-            planning,
-            packer,
-            is_elastic,
-            has_news,
-            has_trained_weight,
-            next_poll,
+            epoch: Instant::now(),
+            knowledge: Mutex::new(knowledge),
+            planning: Mutex::default(),
+            is_elastic: false.into(),
+            has_news: false.into(),
+            has_trained_weight: false.into(),
+            next_poll: u64::MAX.into(),
         };
         this.note_limit(budget.limit());
         Ok(this)

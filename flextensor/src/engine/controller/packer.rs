@@ -67,9 +67,11 @@ impl Packer {
 
     /// Waits if its patience has run out. Says whether there are forms to collect.
     pub fn end_pass(&self, may_wait: bool) -> bool {
-        let count = |(_, patience, _): &mut (_, u64, _)| *patience = patience.saturating_sub(1);
-        let patience = self.running.lock().as_mut().map(|running| (count(running), running.1).1);
-        if may_wait && patience == Some(0) {
+        let is_overdue = self.running.lock().as_mut().is_some_and(|(_, patience, _)| {
+            *patience = patience.saturating_sub(1);
+            *patience == 0
+        });
+        if may_wait && is_overdue {
             self.wait();
         }
         self.running.lock().as_ref().is_some_and(|(batch, ..)| batch.has_ended())

@@ -5,7 +5,8 @@ use super::snapshot::Snapshot;
 use super::{Controller, Limit, Planning, packer};
 use crate::error::Result;
 use crate::planner::{self, Cost, Plan};
-use crate::residency::RangeId;
+use crate::profile::Period;
+use crate::residency::{Choice, RangeId};
 use std::time::Instant;
 
 /// A new plan must be predicted to save this share of the time; more if the order is irregular.
@@ -151,15 +152,12 @@ impl Controller {
         let (began, period) = (Instant::now(), self.knowledge.lock().profile.to_plan());
         let snapshot = self.snapshot(&period, false);
         let is_plain = snapshot.choices().iter().all(|choice| choice.resident && !choice.packed);
-        let (budget, to_come) =
-            (|knowledge: &super::Knowledge| (knowledge.budget.bytes(), knowledge.schedule.passes_to_come()))(
-                &self.knowledge.lock(),
-            );
         if is_plain && self.settings.max_slowdown.is_none() {
             return Ok(());
         }
-        let (budget, periods) =
-            (budget.max(snapshot.peak), period.lifetime.unwrap_or(passes.unwrap_or(to_come) / period.passes as f64));
+        let budget = self.knowledge.lock().budget.bytes().max(snapshot.peak);
+        let passes = passes.unwrap_or_else(|| self.knowledge.lock().schedule.passes_to_come());
+        let periods = period.lifetime.unwrap_or(passes / period.passes as f64);
         let Ok(mut plan) = self.plan(&snapshot, budget) else { return Ok(()) };
         if self.settings.max_slowdown.is_none() && period.passes == 1 {
             plan = planner::refine(&snapshot.workload, plan, budget);
@@ -195,7 +193,7 @@ impl Controller {
             && encoded == 0.0
             && saved > 2.0 * share * now.streamed_bytes as f64
             && saved * periods > loaded;
-        let all_resident = |choices: &[crate::residency::Choice]| preferred.iter().all(|&item| choices[item].resident);
+        let all_resident = |choices: &[Choice]| preferred.iter().all(|&item| choices[item].resident);
         match self.settings.max_slowdown.map(|slowdown| workload.compute_seconds() * (1.0 + slowdown)) {
             _ if all_resident(&plan.choices) && !all_resident(&choices) => true,
             Some(allowed) if now.seconds <= allowed => plan.peak < snapshot.peak / 16 * 15,
@@ -207,7 +205,7 @@ impl Controller {
     /// Starts the packer if that would probably repay it. A period takes `seconds` without.
     fn consider_packing(
         &self,
-        period: &crate::profile::Period,
+        period: &Period,
         ready: &Snapshot,
         budget: u64,
         seconds: f64,

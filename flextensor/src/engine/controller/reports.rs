@@ -2,14 +2,15 @@
 
 use super::snapshot::Snapshot;
 use super::{Controller, Limit};
-use crate::engine::catalog::{Catalog, Weight};
+use crate::engine::catalog::{Catalog, ModelId, Weight};
 use crate::engine::state::State;
 use crate::error::Result;
 use crate::planner;
-use crate::profile::Period;
+use crate::profile::{Period, Profile, Use};
 use crate::report::{self, BlockTimes, Counters, Curve, Forecast, Memory, ModelShare, Report, Timeline, Timing};
 use crate::residency::{Choice, RangeId};
 use rustc_hash::{FxHashMap, FxHashSet};
+use slotmap::SecondaryMap;
 
 const CURVE_POINTS: u64 = 32;
 
@@ -48,7 +49,7 @@ impl Controller {
 
     /// A disk's rate cannot be told from loads. So if passes have run and none has streamed, some bytes are read to time it.
     fn probe_link(&self) {
-        let is_due = |it: &crate::profile::Profile| it.link.get().is_none() && it.has_passes();
+        let is_due = |it: &Profile| it.link.get().is_none() && it.has_passes();
         if self.device().traits().is_host && is_due(&self.knowledge.lock().profile) {
             let forms: Vec<_> =
                 self.shared.lock().catalog.iter().filter_map(|(_, weight)| weight.raw.clone()).collect();
@@ -78,7 +79,7 @@ impl Controller {
     pub fn report(&self, device: String) -> Report {
         let _ = self.measure_working_memory();
         let (period, host) = (self.period_to_report(true), self.device().statistics());
-        let typical = |part: fn(&crate::profile::Use) -> f64| period.total(part) / period.passes as f64;
+        let typical = |part: fn(&Use) -> f64| period.total(part) / period.passes as f64;
         let timing = (!period.parts.is_empty()).then(|| self.snapshot(&period, false)).map(|snapshot| Timing {
             pass_seconds: typical(|used| used.wait + used.unpack + used.compute),
             compute_seconds: typical(|used| used.compute),
@@ -185,14 +186,9 @@ fn shares(State { catalog, pool, .. }: &State, period: &Period, link_rate: f64) 
     (blocks, models.into_iter().map(|(_, model)| model).collect())
 }
 
-fn model_shares(
-    catalog: &Catalog,
-    is_resident: impl Fn(RangeId) -> bool,
-) -> slotmap::SecondaryMap<crate::engine::catalog::ModelId, ModelShare> {
-    let new = |(id, model): (_, &crate::engine::catalog::Model)| {
-        (id, ModelShare { name: model.name.clone(), ..ModelShare::default() })
-    };
-    let mut models: slotmap::SecondaryMap<_, _> = catalog.models().iter().map(new).collect();
+fn model_shares(catalog: &Catalog, is_resident: impl Fn(RangeId) -> bool) -> SecondaryMap<ModelId, ModelShare> {
+    let new = |name: &str| ModelShare { name: name.into(), ..ModelShare::default() };
+    let mut models: SecondaryMap<_, _> = catalog.models().iter().map(|(id, model)| (id, new(&model.name))).collect();
     for (id, weight, model) in catalog.iter().filter_map(|(id, weight)| Some((id, weight, weight.model?))) {
         models[model].weight_bytes += weight.label.len as u64;
         models[model].resident_weight_bytes += weight.label.len as u64 * u64::from(is_resident(id));

@@ -121,3 +121,39 @@ impl Schedule {
         f64::from(1 + self.workload.better_plans.min(5))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pass(uses: u64, seconds: f64) -> Ended {
+        Ended { order: Order { uses, models: 1 }, seconds, trace: None, is_disturbed: false, is_transition: false }
+    }
+
+    #[test]
+    fn passes_are_timed_again_when_their_order_or_time_changes_but_only_if_weights_stream() {
+        for (next, streams, is_timed) in
+            [(pass(1, 1.1), true, false), (pass(2, 1.0), true, true), (pass(1, 2.0), true, true), (pass(2, 2.0), false, false)]
+        {
+            let mut schedule = Schedule::new(3);
+            schedule.end_pass(&pass(1, 1.0), 1, streams, false);
+            schedule.end_pass(&next, 1, streams, false);
+            assert_eq!(schedule.wants_timing(), is_timed);
+        }
+    }
+
+    #[test]
+    fn reviews_grow_rarer_and_stop_while_planning_has_taken_its_share() {
+        let reviews = |age: Duration| {
+            let mut schedule = Schedule::new(3);
+            let is_reviewed = |run: &u32| {
+                schedule.end_pass(&pass(1, 1.0), *run, true, false);
+                let is_due = schedule.take_review(age, false);
+                is_due.then(|| schedule.end_review(Duration::from_secs(1), false)).is_some()
+            };
+            (1..=20).filter(is_reviewed).collect::<Vec<_>>()
+        };
+        assert_eq!(reviews(Duration::from_secs(1000)), [1, 2, 3, 4, 6, 9, 13, 19]);
+        assert_eq!(reviews(Duration::from_secs(10)), [1, 2, 3]);
+    }
+}
