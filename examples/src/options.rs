@@ -53,7 +53,6 @@ pub struct BudgetFlag(pub Option<Budget>);
 impl std::str::FromStr for BudgetFlag {
     type Err = flextensor::Error;
 
-    /// A bare percentage is of the weights.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         Ok(Self(match text.trim() {
             none if none.eq_ignore_ascii_case("none") => None,

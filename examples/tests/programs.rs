@@ -62,7 +62,11 @@ fn llama_gives_the_same_logits_in_each_dtype_and_layout() {
     let converted = json!({ "dtype": "float32", "attention_bias": true });
     for (keys, kind) in [(old, Kind::BFloat16), (new, Kind::Half), (converted, Kind::BFloat16)] {
         let model = random_llama(keys, kind);
-        assert_same_and_streamed(&llama(&model, "25% of weights").unwrap(), &llama(&model, "none").unwrap(), "logits_hash");
+        assert_same_and_streamed(
+            &llama(&model, "25% of weights").unwrap(),
+            &llama(&model, "none").unwrap(),
+            "logits_hash",
+        );
     }
 }
 

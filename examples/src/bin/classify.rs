@@ -22,8 +22,8 @@ struct Arguments {
     /// A safetensors file or folder, or an id on the Hugging Face Hub
     #[arg(long, value_name = "PATH|HUB_ID", default_value = "timm/resnet50.a1_in1k")]
     model: String,
-    /// A size, "value_name = "BUDGET", default_value = "% of weights" of weights", N% of the device, auto, or none for plain tch
-    #[arg(long, value_name = "BUDGET", default_value = "% of weights"|N%|auto|none", default_value = "15%")]
+    /// A size, "N% of weights", N% of the device, auto, or none for plain tch
+    #[arg(long, value_name = "BUDGET", default_value = "15% of weights")]
     budget: BudgetFlag,
     /// Print one JSON object
     #[arg(long)]

@@ -19,8 +19,8 @@ struct Arguments {
     /// A folder with config.json and safetensors, or an id on the Hugging Face Hub
     #[arg(long, value_name = "DIR|HUB_ID", default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
     model: String,
-    /// A size, "value_name = "BUDGET", default_value = "% of weights" of weights", N% of the device, auto, or none for plain tch
-    #[arg(long, value_name = "BUDGET", default_value = "% of weights"|N%|auto|none", default_value = "25%")]
+    /// A size, "N% of weights", N% of the device, auto, or none for plain tch
+    #[arg(long, value_name = "BUDGET", default_value = "25% of weights")]
     budget: BudgetFlag,
     /// What to answer, or to continue if the model has no chat tokens
     #[arg(long, value_name = "TEXT", default_value = "Why is the sky blue?", conflicts_with = "prompt_tokens")]

@@ -203,14 +203,7 @@ impl Controller {
     }
 
     /// Starts the packer if that would probably repay it. A period takes `seconds` without.
-    fn consider_packing(
-        &self,
-        period: &Period,
-        ready: &Snapshot,
-        budget: u64,
-        seconds: f64,
-        periods: f64,
-    ) {
+    fn consider_packing(&self, period: &Period, ready: &Snapshot, budget: u64, seconds: f64, periods: f64) {
         let bytes =
             self.shared.lock().catalog.iter().filter_map(|(_, it)| Some(it.packable()?.1.len as f64)).sum::<f64>();
         let is_bound = seconds >= ready.workload.compute_seconds() * (1.0 + LEAST_GAIN.1);

@@ -132,9 +132,12 @@ mod tests {
 
     #[test]
     fn passes_are_timed_again_when_their_order_or_time_changes_but_only_if_weights_stream() {
-        for (next, streams, is_timed) in
-            [(pass(1, 1.1), true, false), (pass(2, 1.0), true, true), (pass(1, 2.0), true, true), (pass(2, 2.0), false, false)]
-        {
+        for (next, streams, is_timed) in [
+            (pass(1, 1.1), true, false),
+            (pass(2, 1.0), true, true),
+            (pass(1, 2.0), true, true),
+            (pass(2, 2.0), false, false),
+        ] {
             let mut schedule = Schedule::new(3);
             schedule.end_pass(&pass(1, 1.0), 1, streams, false);
             schedule.end_pass(&next, 1, streams, false);
