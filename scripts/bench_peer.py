@@ -31,6 +31,23 @@ def mixture(layers: list[Any], rows: int, number: int) -> None:
     chain([layers[2 * expert + half] for expert in experts for half in (0, 1)], rows, number)
 
 
+class Stack(torch.nn.Module):
+    def __init__(self, shape: list[int]) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(shape))
+
+    def forward(self, x: torch.Tensor, chosen: list[int]) -> torch.Tensor:
+        """Takes both of a layer's experts, so that the stack is fetched once."""
+        return torch.stack([torch.nn.functional.linear(row, self.weight[at]) for row, at in zip(x, chosen, strict=True)])
+
+
+def stacked(layers: list[Any], rows: int, number: int) -> None:
+    x = torch.ones(2, rows, layers[0].weight.shape[2])
+    for index, layer in enumerate(layers):
+        turns = (index // 2 * 2, index // 2 * 2 + 1)
+        x = layer(x, [(number * 16 + turn + 1) ** 2 * 2_654_435_761 // 65_536 % 32 for turn in turns]).cos()
+
+
 def unet(layers: list[Any], side: int, _: int) -> None:
     x, skips = torch.ones(1, 3, side, side), []
     for level in range(len(layers) // 2):
@@ -43,6 +60,8 @@ def unet(layers: list[Any], side: int, _: int) -> None:
 
 
 def layer_of(shape: list[int]) -> torch.nn.Module:
+    if len(shape) == 3:
+        return Stack(shape)
     if len(shape) == 2:
         return torch.nn.Linear(shape[1], shape[0], bias=False)
     return torch.nn.Conv2d(shape[1], shape[0], 3, padding=1, bias=False)
@@ -56,7 +75,8 @@ def load(name: str, size: int, file: Path, placement: dict[str, Any]) -> Callabl
         shapes = [tensors.get_slice(f"{index}.weight").get_shape() for index in range(len(tensors.keys()))]
         empty = torch.nn.Sequential(*map(layer_of, shapes))
     layers = list(load_checkpoint_and_dispatch(empty, str(file), **placement))
-    return lambda number: {"chain": chain, "mixture": mixture, "unet": unet}[name](layers, size, number)
+    run = {"chain": chain, "mixture": mixture, "stacked": stacked, "unet": unet}[name]
+    return lambda number: run(layers, size, number)
 
 
 def main() -> None:

@@ -165,7 +165,12 @@ impl<M: Offloadable, F: Fn(&nn::Path) -> M> Fixture<M, F> {
 
     /// Loads the checkpoint with a runtime of its own.
     pub fn load_with(&self, config: Config) -> flextensor::Result<Offloaded<M>> {
-        Runtime::new(config)?.load(self.path(), &self.construct)
+        self.load_into(&Runtime::new(config)?)
+    }
+
+    /// Loads the checkpoint into a runtime that may have others.
+    pub fn load_into(&self, runtime: &Runtime) -> flextensor::Result<Offloaded<M>> {
+        runtime.load(self.path(), &self.construct)
     }
 
     /// A second resident model with the same weights.

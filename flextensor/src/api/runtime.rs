@@ -92,6 +92,7 @@ impl Runtime {
             profiling_iters: options.profiling_iters.unwrap_or(10).min(1 << 30),
             packing: options.packing.unwrap_or(true),
             cache,
+            spill: Some(spill.clone()),
             profile_dir: options.profile_storage_dir.clone().filter(|_| is_enabled),
             profile_read_only: options.profile_read_only.unwrap_or(false),
             sharing: (is_enabled && options.shm_enabled == Some(true)).then(|| Sharing {

@@ -14,11 +14,10 @@ pub use probe::probe_link;
 use crate::codec::Shape;
 use crate::error::Result;
 use crate::planner::{Link, Unpacking};
-use crate::residency::Size;
-use crate::sources::{Form, Home, HostBytes, Span, Turn};
+use crate::residency::{Region, Size};
+use crate::sources::{Form, Home, HostBytes, Span, Turn, Usage};
 use crate::torch::Rows;
 use std::any::Any;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -86,8 +85,8 @@ pub enum Wanted {
 /// Where a spill puts the bytes.
 pub enum Destination<'a> {
     New,
-    /// Only these bytes, into a home that has the others.
-    Existing(&'a Home, Range<usize>),
+    /// Only the pages of these bytes, into a home that has the others. The rest of the memory need not exist.
+    Existing(&'a Home, Region),
     /// A new home, whose bytes this buffer's address goes on showing even after the buffer is dropped. Nothing may be
     /// writing to any resident weight.
     Remapped(&'a dyn Buffer),
@@ -201,6 +200,13 @@ pub trait Device: Send + Sync {
 
     /// Where this device's code can read a weight's home. With `insists`, a copy is made if the home has no such place.
     fn address_of(&self, raw: &Arc<Form>, insists: bool) -> Result<Option<Address>>;
+
+    /// Lets one operator use a weight in its home, which must be a writable one if the operator writes. `None` if this home
+    /// does not allow that.
+    fn map(&self, raw: &Arc<Form>, usage: Usage) -> Result<Option<Address>>;
+
+    /// A home whose bytes may be changed where they lie: the weight's own if it is one, and else a copy.
+    fn writable_home(&self, raw: &Form) -> Result<Home>;
 
     /// Copies rows of a table to host memory.
     ///

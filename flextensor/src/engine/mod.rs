@@ -1,15 +1,17 @@
 //! Moves bytes from their homes to a device, by a plan, ahead of the operators that need them. It does not know which
 //! device it drives.
 //!
-//! Each of these imports only from those after it: `operator` and `chunks` (the threads of users), `controller`, `state`,
-//! `callers`, `predictor` and `transfers`, `catalog`. The buffer pool is in `residency`, below the planner that simulates it.
+//! Each of these imports only from those after it: `operator` and `chunks` (the threads of users), `router` and `convoy`,
+//! `controller`, `state`, `callers`, `predictor` and `transfers`, `catalog`. The buffer pool is in `residency`, below the planner that simulates it.
 
 mod callers;
 mod catalog;
 mod chunks;
 mod controller;
+mod convoy;
 mod operator;
 mod predictor;
+mod router;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -33,6 +35,14 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use tch::Tensor;
+
+/// A tensor that a block announces.
+#[derive(Clone, Copy)]
+pub struct View {
+    pub weight: RangeId,
+    /// Its first byte, if it is only a part of the weight.
+    pub start: Option<usize>,
+}
 
 pub struct Engine {
     this: Weak<Self>,
@@ -96,7 +106,7 @@ impl Engine {
 
     /// Where a weight can be read without room on the device. `None` if the device has its only copy.
     pub fn home(&self, id: RangeId) -> Result<Option<Home>> {
-        Ok(self.lock()?.catalog[id].raw.as_ref().map(|raw| raw.raw_home()))
+        Ok(self.lock()?.current_form(id).map(|raw| raw.raw_home()))
     }
 
     /// Whether any weight is known only through a `VarStore`.
@@ -105,7 +115,7 @@ impl Engine {
     }
 
     pub fn is_on_demand(&self, id: RangeId) -> bool {
-        self.lock().is_ok_and(|state| state.catalog[id].label.on_demand)
+        self.lock().is_ok_and(|state| state.catalog[state.catalog.canonical(id)].label.on_demand)
     }
 
     /// A tensor's id, if this engine keeps it.
@@ -122,15 +132,21 @@ impl Engine {
         self.wants_hints.load(Relaxed)
     }
 
-    /// A block is about to use `ids`, in this order, and will choose among `choices`, which were not known to be on demand.
+    /// A block is about to use `views`, in this order, and will choose among `choices`, which were not known to be on demand.
     /// Returns what to pass to `leave_block`, if anything.
-    pub fn enter_block(&self, name: &str, ids: &[RangeId], choices: &[RangeId]) -> Option<(usize, u64)> {
+    pub fn enter_block(&self, name: &str, views: &[View], choices: &[View]) -> Option<(usize, u64)> {
         let mut state = self.lock().ok()?;
         let (caller, State { callers, catalog, pool, .. }) = (state.callers.current(), &mut *state);
         // A tensor behind a lock may have been dropped since the block saw it.
-        ids.iter().chain(choices).try_for_each(|&id| catalog.get(id).map(drop))?;
-        catalog.name_block(name, ids);
-        let entry = callers[caller].enter_block((ids, choices), catalog, pool)?;
+        views.iter().chain(choices).try_for_each(|view| catalog.get(view.weight).map(drop))?;
+        let range = |view: &View| {
+            let id = catalog.canonical(view.weight);
+            view.start.and_then(|start| catalog[id].relatives().pieces.at(start)).unwrap_or(id)
+        };
+        let ids: Vec<_> = views.iter().map(range).collect();
+        let choices: Vec<_> = choices.iter().map(|view| catalog.canonical(view.weight)).collect();
+        catalog.name_block(name, &ids);
+        let entry = callers[caller].enter_block((&ids, &choices), catalog, pool)?;
         operator::prefetch(&mut state, caller);
         Some((caller, entry))
     }

@@ -1,13 +1,13 @@
 //! What happens around each operator.
 
+use super::router::{self, Router, put_back};
 use super::state::{Guard, State};
 use super::transfers::{Locked, Preparation, Readiness, Transfers};
-use super::{Engine, chunks};
+use super::{Engine, chunks, convoy};
 use crate::error::{Error, Result};
 use crate::residency::{Pinning, RangeId};
-use crate::sources::{Form, Span};
+use crate::sources::Span;
 use crate::torch::{self, Access, Keeper, Pointer, Rows};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use tch::{Kind, Tensor};
 
@@ -17,29 +17,15 @@ impl Keeper for Engine {
         if state.failure.is_some() {
             return state.failure.take().map_or(Ok(()), Err);
         }
-        let (caller, mut is_lookup) = (state.callers.current(), false);
+        let caller = state.callers.current();
         accesses[0].token = caller;
-        if let [table @ Access { is_lookup: true, .. }] = accesses
-            && lend(&mut state, caller, table)?
-        {
-            return Ok(());
+        state.callers.arrive(caller);
+        if let Err(error) = self.bring_in(&mut state, caller, accesses) {
+            ids(accesses).for_each(|id| put_back(&mut state, id));
+            depart(&mut state, caller);
+            return Err(error);
         }
-        for access in &mut *accesses {
-            is_lookup |= std::mem::take(&mut access.is_lookup);
-            state.catalog.note_access(access);
-        }
-        if !is_lookup && self.observe(&mut state, caller, accesses) && state.callers[caller].recorder.is_timing() {
-            let (asked, mut prepared) = (self.device().stamp(), Preparation::default());
-            self.pin(&mut state, caller, accesses, Some(&mut prepared))?;
-            let began = if prepared.is_empty() { asked.clone() } else { self.device().stamp() };
-            state.callers[caller].record(prepared, asked, began);
-        } else {
-            self.pin(&mut state, caller, accesses, None)?;
-        }
-        for &Access { id, trains, .. } in accesses.iter().filter(|access| access.written.is_some()) {
-            if trains && state.pool.choice(id).is_some_and(|choice| !choice.resident) {
-                self.controller.note_trained_weight();
-            }
+        for &Access { id, .. } in accesses.iter().filter(|access| access.written.is_some()) {
             if !state.transfers.writes_through(id) {
                 state.pool.mark_dirty(id);
                 Transfers::begin_write(&mut state, id);
@@ -51,13 +37,9 @@ impl Keeper for Engine {
 
     fn release(&self, accesses: &[Access]) {
         let (mut state, caller) = (self.shared().lock(), accesses[0].token);
-        if accesses[0].is_lookup {
-            let loan = state.callers[caller].loans.pop();
-            return drop((state, loan));
-        }
         for access in accesses.iter().filter(|access| access.written.is_some()) {
             if state.transfers.writes_through(access.id) {
-                state.pool.spill(access.id, access.written.clone());
+                state.pool.spill(access.id, access.written);
                 // Bytes that cannot be passed on stay dirty, and the cause is reported when they are next in the way.
                 let _ = state.run_commands();
             }
@@ -69,7 +51,8 @@ impl Keeper for Engine {
             state.failure = Some(failure);
         }
         unpin(&mut state, caller, accesses);
-        prefetch(&mut state, caller);
+        accesses.iter().filter(|it| it.id != it.weight).for_each(|access| put_back(&mut state, access.id));
+        depart(&mut state, caller);
     }
 
     fn attach(&self, id: RangeId, pointer: Option<Pointer>) {
@@ -96,19 +79,27 @@ impl Keeper for Engine {
     }
 
     fn read(&self, id: RangeId, out: &mut dyn FnMut() -> Result<*mut u8>) -> Result<bool> {
-        let Some(raw) = self.lock()?.catalog[id].raw.clone() else { return Ok(false) };
+        let Some(raw) = self.lock()?.current_form(id) else { return Ok(false) };
         // SAFETY: the caller provides room for the whole storage.
         raw.raw_home().read(0, unsafe { Span { address: out()? as usize, len: raw.len }.as_mut() }).map(|()| true)
     }
 
-    fn gather(&self, id: RangeId, rows: &mut dyn FnMut() -> Result<Rows>) -> Result<bool> {
+    fn gather(&self, id: RangeId, rows: &mut dyn FnMut() -> Result<Option<Rows>>) -> Result<bool> {
         let mut state = self.lock()?;
-        let Some(table) = table_in_host(&state, id) else { return Ok(false) };
+        let id = state.catalog.canonical(id);
+        let Some(table) = state.current_form(id).filter(|_| router::looks_up_in_home(&state, id)) else {
+            return Ok(false);
+        };
         let caller = state.callers.current();
-        count_lookup(&mut state, caller);
-        drop(state);
+        state.callers.arrive(caller);
+        prefetch(&mut state, caller);
         // SAFETY: the caller provides the output.
-        unsafe { self.device().gather(table.raw_home(), rows()?) }.map(|()| true)
+        let gathered =
+            state.unlocked(|device| rows()?.map(|rows| unsafe { device.gather(table.raw_home(), rows) }).transpose());
+        matches!(gathered, Ok(Some(()))).then(|| state.transfers.count_lookup());
+        depart(&mut state, caller);
+        drop(state);
+        Ok(gathered?.is_some())
     }
 
     fn succeed(&self, id: RangeId, bytes: Tensor, kind: Kind) -> Option<RangeId> {
@@ -126,12 +117,30 @@ impl Keeper for Engine {
 }
 
 impl Engine {
+    /// Pins an operator's ranges and sets their addresses, for all or none.
+    #[inline]
+    fn bring_in(&self, state: &mut Guard, caller: usize, accesses: &mut [Access]) -> Result<()> {
+        let (mut router, uses) = Router::begin(state, &self.controller, caller, accesses)?;
+        if !uses.is_empty() && self.observe(state, caller, &uses) && state.callers[caller].recorder.is_timing() {
+            let (asked, mut prepared) = (self.device().stamp(), Preparation::default());
+            self.pin(state, caller, &mut router, accesses, Some(&mut prepared))?;
+            let began = if prepared.is_empty() { asked.clone() } else { self.device().stamp() };
+            state.callers[caller].record(prepared, asked, began);
+        } else {
+            self.pin(state, caller, &mut router, accesses, None)?;
+        }
+        for access in accesses.iter_mut().filter(|_| !router.is_simple()) {
+            access.address = access.address.wrapping_sub(state.catalog[access.id].start());
+        }
+        Ok(())
+    }
+
     /// Tells the caller's predictor and the controller of an operator. Says whether any of its ranges counts as a use.
     #[inline]
-    fn observe(&self, state: &mut Guard, caller: usize, accesses: &[Access]) -> bool {
+    fn observe(&self, state: &mut Guard, caller: usize, ids: &[RangeId]) -> bool {
         let State { callers, catalog, pool, .. } = &mut **state;
         let mut boundary = None;
-        let is_use = callers.observe(caller, ids(accesses), catalog, pool, &mut boundary);
+        let is_use = callers.observe(caller, ids, catalog, pool, &mut boundary);
         if pool.ring_bytes() > 0 && chunks::is_chunking(self) {
             callers[caller].keep_for_chunks(catalog, pool);
         }
@@ -141,9 +150,10 @@ impl Engine {
         }
         if let Some(ended) = boundary {
             let (streams, models, may_wait) =
-                (pool.ring_bytes() > 0, catalog.models().len(), callers[caller].depth() == 0);
+                (pool.ring_bytes() > 0, catalog.distinct_models(), callers[caller].depth() == 0);
             let end = |ended| self.worker.end_pass(&self.controller, ended, streams, models, may_wait);
             ended.into_iter().for_each(|ended| state.unlocked(|_| end(ended)));
+            convoy::drop_stragglers(state);
             state.callers[caller].recorder.set_timing(self.controller.wants_timing());
         } else if self.controller.has_work() {
             state.unlocked(|_| self.worker.wake(&self.controller));
@@ -151,12 +161,13 @@ impl Engine {
         is_use
     }
 
-    /// Pins an operator's ranges and sets their addresses, for all or none. In a timed pass it notes what it waited for.
+    /// In a timed pass it notes what it waited for.
     #[inline]
     fn pin(
         &self,
         state: &mut Guard,
         caller: usize,
+        router: &mut Router,
         accesses: &mut [Access],
         mut timed: Option<&mut Preparation>,
     ) -> Result<()> {
@@ -165,13 +176,17 @@ impl Engine {
             while state.is_closed(|| is_nested || torch::is_in_parallel_region()) {
                 state.wait();
             }
+            if !router.assign(state, &self.controller, accesses)? || convoy::wait(state, caller, ids(accesses)) {
+                continue;
+            }
             let pinning =
                 if self.fits_scratch(state, accesses) { state.pool.pin(ids(accesses)) } else { Pinning::NoRoom };
             if pinning != Pinning::Pinned {
-                self.wait_for_room(state, caller, accesses, pinning)?;
+                self.wait_for_room(state, caller, router, accesses, pinning)?;
                 continue;
             }
-            state.callers.enter_operator(caller);
+            let State { callers, pool, .. } = &mut **state;
+            callers.enter_operator(caller, pool);
             prefetch(state, caller);
             while !ids(accesses).all(|id| state.pool.is_settled(id)) {
                 state.wait();
@@ -197,7 +212,7 @@ impl Engine {
             let _ = state.transfers.end_use(accesses);
             unpin(state, caller, accesses);
             for id in ids(accesses) {
-                state.catalog[id].raw.is_some().then(|| state.pool.evict(id));
+                (state.catalog[id].raw.is_some() || state.catalog.extract(id).is_some()).then(|| state.pool.evict(id));
             }
             state.run_commands()?;
             // A prefetch may have failed long ago, for a cause that is gone. Then activations may have taken the room that
@@ -211,13 +226,22 @@ impl Engine {
     }
 
     #[cold]
-    fn wait_for_room(&self, state: &mut Guard, caller: usize, accesses: &[Access], pinning: Pinning) -> Result<()> {
+    fn wait_for_room(
+        &self,
+        state: &mut Guard,
+        caller: usize,
+        router: &mut Router,
+        accesses: &[Access],
+        pinning: Pinning,
+    ) -> Result<()> {
         let depth = state.callers[caller].depth();
+        let weights = (pinning == Pinning::NoRoom).then(|| router.without_room(state, accesses)).flatten();
         match pinning {
             Pinning::Blocked if state.pool.has_commands() => return state.run_commands(),
             Pinning::Blocked if depth == 0 || state.callers.operators() > depth => state.wait(),
-            Pinning::NoRoom if depth == 0 => {
-                state.unlocked(|_| self.controller.plan_for_operator(ids(accesses).collect()))?
+            Pinning::NoRoom if weights.is_none() => {}
+            Pinning::NoRoom if let (0, Some(weights)) = (depth, weights) => {
+                state.unlocked(|_| self.controller.plan_for_operator(weights))?
             }
             _ => return Err(Error::Model("the budget has no room for an operator inside another".into())),
         }
@@ -226,7 +250,7 @@ impl Engine {
 
     /// Whether the packed ones among these ranges can be unpacked together, and none of them is to be written.
     fn fits_scratch(&self, state: &State, accesses: &[Access]) -> bool {
-        let slot = |access: &Access| (self.device().traits().size)(state.catalog[access.id].label.len).slot as usize;
+        let slot = |access: &Access| (state.size)(state.catalog[access.id].label.len).slot as usize;
         let mut packed =
             accesses.iter().filter(|access| state.pool.choice(access.id).is_some_and(|choice| choice.packed));
         let room = state.transfers.scratch_bytes();
@@ -244,38 +268,27 @@ fn unpin(state: &mut Guard, caller: usize, accesses: &[Access]) {
     state.notify();
 }
 
+/// A caller is about to leave the engine.
+#[inline]
+fn depart(state: &mut Guard, caller: usize) {
+    prefetch(state, caller);
+    let State { callers, pool, .. } = &mut **state;
+    if callers.depart(caller, pool) {
+        state.notify_convoy();
+    }
+}
+
 /// Fetches ahead for a caller, and carries out all that the pool has asked for.
 #[inline]
 pub fn prefetch(state: &mut Guard, caller: usize) {
     if !state.is_closed(|| false) {
         let State { callers, catalog, pool, .. } = &mut **state;
-        callers[caller].prefetch(catalog, pool);
+        if callers.prefetch(caller, catalog, pool) {
+            state.notify_convoy();
+        }
     }
     if state.pool.has_commands() {
         // A failure will come again, and be reported, if an operator does need the room.
         let _ = state.run_commands();
     }
-}
-
-/// The home of a table that streams or is packed, from which a lookup can have its rows alone.
-fn table_in_host(state: &State, id: RangeId) -> Option<Arc<Form>> {
-    let is_away = state.pool.choice(id).is_some_and(|it| it.packed || !(it.resident || state.pool.is_present(id)));
-    state.catalog[id].raw.clone().filter(|_| is_away)
-}
-
-fn count_lookup(state: &mut Guard, caller: usize) {
-    state.transfers.count_lookup();
-    prefetch(state, caller);
-}
-
-/// Lets the kernel of a lookup on a GPU read such a table where it lies, if it can.
-fn lend(state: &mut Guard, caller: usize, table: &mut Access) -> Result<bool> {
-    let Some(form) = table_in_host(state, table.id) else { return Ok(false) };
-    let mapped =
-        state.unlocked(|device| if device.traits().is_host { Ok(None) } else { device.address_of(&form, true) });
-    let Some((address, loan)) = mapped? else { return Ok(false) };
-    table.address = address;
-    state.callers[caller].loans.push(loan);
-    count_lookup(state, caller);
-    Ok(true)
 }

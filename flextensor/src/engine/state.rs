@@ -7,11 +7,12 @@ use super::catalog::{Catalog, Label, ModelId};
 use super::transfers::{Locked, Meter, Transfers};
 use crate::devices::{Buffer, Device};
 use crate::error::{Error, Result};
-use crate::residency::{BufferPool, RangeId};
-use crate::sources::Home;
+use crate::residency::{BufferPool, RangeId, Size};
+use crate::sources::{Form, Home};
 use crate::sync::{Condvar, Mutex, MutexGuard};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::time::Duration;
 
 /// Where a weight's bytes are when the engine takes it over.
 pub enum Contents {
@@ -26,6 +27,10 @@ pub struct State {
     pub callers: Callers,
     /// What resident weights, the ring and the scratch may take together.
     pub limit: u64,
+    /// The plan in force does not keep every weight resident.
+    pub is_tight: bool,
+    /// What so many bytes cost on the device.
+    pub size: fn(usize) -> Size,
     /// A failure that had nobody to report it to. The next operator gets it.
     pub failure: Option<Error>,
     /// Threads that wait for operators to pause, and whether one has got its pause.
@@ -38,6 +43,8 @@ pub struct State {
 pub struct Shared {
     state: Mutex<State>,
     changed: Condvar,
+    /// For callers that wait for a convoy, whom most changes do not concern.
+    convoy: Condvar,
     pub device: Arc<dyn Device>,
     pub meter: Arc<Meter>,
 }
@@ -52,8 +59,10 @@ impl Shared {
         let (meter, pool) = (Arc::<Meter>::default(), BufferPool::new(device.traits().link.smallest_partial));
         let (transfers, (catalog, callers, failure, pausing, is_paused, turns)) =
             (Transfers::new(device.clone(), meter.clone()), Default::default());
-        let state = State { catalog, pool, transfers, callers, limit, failure, pausing, is_paused, turns };
-        Self { state: Mutex::new(state), changed: Condvar::new(), device, meter }
+        let (is_tight, size) = (false, device.traits().size);
+        let state =
+            State { catalog, pool, transfers, callers, limit, is_tight, size, failure, pausing, is_paused, turns };
+        Self { state: Mutex::new(state), changed: Condvar::new(), convoy: Condvar::new(), device, meter }
     }
 
     pub fn lock(&self) -> Guard<'_> {
@@ -98,13 +107,8 @@ impl State {
     }
 
     /// Adds a weight as a streamed one. Memory that it comes in is not counted yet.
-    pub fn add(
-        &mut self,
-        (label, contents): (Label, Contents),
-        model: Option<ModelId>,
-        device: &dyn Device,
-    ) -> RangeId {
-        let size = (device.traits().size)(label.len);
+    pub fn add(&mut self, (label, contents): (Label, Contents), model: Option<ModelId>) -> RangeId {
+        let size = (self.size)(label.len);
         let (home, buffer) = match contents {
             Contents::Stored(home) => (Some(home), None),
             Contents::OnDevice(buffer) => (None, Some(buffer)),
@@ -113,6 +117,11 @@ impl State {
         self.pool.add(id, size, buffer.is_some());
         buffer.into_iter().for_each(|buffer| self.transfers.adopt(id, buffer));
         id
+    }
+
+    /// A weight's raw form, if that has all of its current bytes.
+    pub fn current_form(&self, id: RangeId) -> Option<Arc<Form>> {
+        self.catalog[id].raw.clone().filter(|_| !self.pool.has_writer(id))
     }
 }
 
@@ -128,6 +137,14 @@ impl Guard<'_> {
 
     pub fn notify(&self) {
         self.shared.changed.notify_all();
+    }
+
+    pub fn wait_for_convoy(&mut self, timeout: Duration) {
+        self.shared.convoy.wait_for(&mut self.state, timeout);
+    }
+
+    pub fn notify_convoy(&self) {
+        self.shared.convoy.notify_all();
     }
 
     /// Runs `work` after the commands that other threads have taken, and before any that they take later.
@@ -176,8 +193,25 @@ impl Guard<'_> {
         self.run_commands()
     }
 
-    /// Takes a weight out of every part, whatever its memory holds.
-    pub fn remove(&mut self, id: RangeId) {
+    /// Makes a weight that is in pieces whole again, while operators are paused.
+    pub fn join(&mut self, id: RangeId) {
+        self.catalog.join(id).into_iter().for_each(|piece| self.remove_range(piece));
+    }
+
+    /// Takes a weight out of every part, whatever its memory holds. Says whether another has taken over its aliases.
+    pub fn remove(&mut self, id: RangeId) -> bool {
+        let has_heir = !self.catalog[id].relatives().aliases.is_empty();
+        if self.catalog.is_aliased(id) {
+            self.catalog.unshare(id);
+        }
+        // Operators of those that shared it may still be running.
+        self.wait_while(|state| state.catalog[id].parts().chain([id]).any(|id| state.pool.is_pinned(id)));
+        let ranges: Vec<_> = self.catalog[id].parts().chain([id]).collect();
+        ranges.into_iter().for_each(|id| self.remove_range(id));
+        has_heir
+    }
+
+    pub fn remove_range(&mut self, id: RangeId) {
         self.pool.remove(id);
         // A device that cannot order its queues any more fails the next fetch too.
         let _ = self.run_commands();

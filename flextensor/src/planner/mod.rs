@@ -1,6 +1,7 @@
 //! Decides where each weight lives, from sizes, timings and a budget. Deterministic; touches no tensor, file or device.
 #![forbid(unsafe_code)]
 
+mod in_place;
 mod packing;
 mod refine;
 mod search;
@@ -8,7 +9,7 @@ mod simulate;
 #[cfg(test)]
 mod tests;
 
-pub use packing::fastest;
+pub use in_place::{fastest, smallest_budget_in_place};
 pub use refine::refine;
 pub use search::smallest_budget;
 pub use simulate::simulate;
@@ -42,6 +43,8 @@ pub struct Item {
     pub fixed: Option<Placement>,
     /// No operator needs all of it, so the ring need not have room for it.
     pub is_cold: bool,
+    /// If the budget has no room for it, operators may use it where it lies in the tier below.
+    pub may_stay_in_place: bool,
     /// Set if it is chosen at run time. Its copy cannot begin before the first of a run of steps with the same number.
     pub chosen_with: Option<usize>,
     /// Operators write it, so streaming it costs a copy back too.
@@ -109,6 +112,8 @@ pub struct Workload {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Plan {
     pub choices: Vec<Choice>,
+    /// The items for which the budget has no room.
+    pub in_place: Vec<usize>,
     /// Bytes for streamed weights.
     pub ring: u64,
     /// Bytes into which packed weights are unpacked.
@@ -161,7 +166,10 @@ impl Workload {
 
     /// The budget at which everything that may be resident is.
     pub fn ample_budget(&self) -> u64 {
-        let cost = |item: &Item| if item.fixed == Some(Placement::Streamed) { item.size.slot } else { item.size.kept };
+        let cost = |item: &Item| match item.fixed {
+            Some(Placement::Streamed) => item.size.slot * u64::from(!item.is_cold),
+            _ => item.size.kept,
+        };
         self.items.iter().map(cost).sum::<u64>() + self.overhead
     }
 }

@@ -51,6 +51,6 @@ fn with_largest_ring(workload: &Workload, choices: Vec<Choice>, scratch: u64, bu
         budget.checked_sub(others)?.min((0..choices.len()).map(slot).sum()) / workload.granule * workload.granule;
     (ring >= workload.largest_operator(slot)).then(|| {
         let cost = simulate(workload, &choices, ring);
-        Plan { choices, ring, scratch, peak: others + ring, cost }
+        Plan { choices, in_place: Vec::new(), ring, scratch, peak: others + ring, cost }
     })
 }

@@ -93,6 +93,8 @@ pub struct Counters {
     pub row_lookups: u64,
     /// Plans that have been followed.
     pub plans: u64,
+    /// Plans that were taken back, because their passes were slower than those before.
+    pub reverted_plans: u64,
     /// Models that started from a stored profile.
     pub profiles_loaded: u64,
 }

@@ -9,11 +9,13 @@
 #![forbid(unsafe_code)]
 
 mod prefetch;
+mod region;
 mod ring;
 #[cfg(test)]
 mod tests;
 
 pub use prefetch::{Expected, Window};
+pub use region::Region;
 
 use prefetch::Partial;
 use ring::{Ring, Victims};
@@ -63,7 +65,7 @@ pub enum Command {
     /// into the ring cancels it.
     FetchPart { id: RangeId, slot: Range<usize>, free: Range<usize> },
     /// Bring a range's home up to date with these bytes, or with all.
-    Spill { id: RangeId, bytes: Option<Range<usize>> },
+    Spill { id: RangeId, bytes: Option<Region> },
     /// Free a range's memory. `is_unused` if no operator has read it since it was fetched.
     Evict { id: RangeId, is_unused: bool },
 }
@@ -98,6 +100,10 @@ struct Frame {
     queued: u32,
     is_dirty: bool,
     is_unused: bool,
+    /// If it is an extract: the range of which it has some bytes, and whether it will change them.
+    extract_of: Option<(RangeId, bool)>,
+    /// An extract that is changing some of its bytes. Until that has been evicted, its home is not to be fetched from.
+    writer: Option<RangeId>,
 }
 
 #[derive(Default)]
@@ -118,8 +124,8 @@ pub struct BufferPool {
     busy: u32,
     /// Bytes of the ring that a prefetch may not take.
     taken_bytes: usize,
-    /// How often a slot has become evictable, and how often a wanted range was evicted. Windows watch both.
-    releases: u64,
+    /// How often a range has been fetched or become evictable, and how often a wanted one was evicted. Windows watch both.
+    changes: u64,
     displacements: u64,
 }
 
@@ -157,6 +163,14 @@ impl BufferPool {
         self.frames.insert(id, Frame { size, place, is_dirty: is_present, ..Frame::default() });
     }
 
+    /// Adds some bytes of the range `of` as a range of their own, or puts them in the place of an absent one. Without a
+    /// slot they take no memory.
+    pub fn add_extract(&mut self, id: RangeId, of: RangeId, slot: Option<u64>, is_written: bool) {
+        let choice = Choice { resident: slot.is_none(), packed: false };
+        let size = Size { slot: slot.unwrap_or(0), ..Size::default() };
+        self.frames.insert(id, Frame { choice, size, extract_of: Some((of, is_written)), ..Frame::default() });
+    }
+
     pub fn remove(&mut self, id: RangeId) {
         self.discard(id);
         self.resident_bytes -= self.frames.remove(id).map_or(0, |frame| frame.resident_bytes());
@@ -170,6 +184,20 @@ impl BufferPool {
 
     pub fn is_present(&self, id: RangeId) -> bool {
         self.frames.get(id).is_some_and(|frame| frame.place != Place::Absent)
+    }
+
+    /// Whether it is neither resident nor, for the moment, in the ring.
+    pub fn is_away(&self, id: RangeId) -> bool {
+        self.frames.get(id).is_some_and(|frame| frame.place == Place::Absent && !frame.choice.resident)
+    }
+
+    pub fn is_pinned(&self, id: RangeId) -> bool {
+        self.frames.get(id).is_some_and(|frame| frame.pins > 0)
+    }
+
+    /// Whether an extract has bytes that the range's home may lack.
+    pub fn has_writer(&self, id: RangeId) -> bool {
+        self.frames.get(id).is_some_and(|frame| frame.writer.is_some())
     }
 
     /// Whether all of its commands have finished.
@@ -199,7 +227,7 @@ impl BufferPool {
         let frame = self.frames.get_mut(id)?;
         let (before, outcome, after) = (frame.taken_bytes(), change(frame), frame.taken_bytes());
         self.taken_bytes = self.taken_bytes + after - before;
-        self.releases += u64::from(after < before);
+        self.changes += u64::from(after < before);
         Some(outcome)
     }
 
@@ -257,7 +285,7 @@ impl BufferPool {
     }
 
     /// Passes some bytes of a range on to its home; or all of them, if it is dirty.
-    pub fn spill(&mut self, id: RangeId, bytes: Option<Range<usize>>) {
+    pub fn spill(&mut self, id: RangeId, bytes: Option<Region>) {
         if self.frames.get(id).is_some_and(|frame| frame.is_dirty || bytes.is_some()) {
             self.queue(Command::Spill { id, bytes });
         }
@@ -277,7 +305,7 @@ impl BufferPool {
 
     /// Frees a range's memory, whatever that holds.
     fn discard(&mut self, id: RangeId) {
-        let Some(&Frame { place, wanted, is_unused, .. }) = self.frames.get(id) else { return };
+        let Some(&Frame { place, wanted, is_unused, extract_of, .. }) = self.frames.get(id) else { return };
         match place {
             Place::Absent => return,
             Place::Own => {}
@@ -285,13 +313,20 @@ impl BufferPool {
         }
         self.update(id, |frame| frame.place = Place::Absent);
         self.displacements += u64::from(wanted > 0);
+        if let Some((whole, true)) = extract_of {
+            (self.frames[whole].writer, self.changes) = (None, self.changes + 1);
+        }
         self.queue(Command::Evict { id, is_unused });
     }
 
-    /// Brings a range in, unless it is there. `false` if the ring has no room for it now.
+    /// Brings a range in, unless it is there. `false` if the ring has no room for it now, or its home is being written.
     pub fn fetch(&mut self, id: RangeId, mut urgency: Urgency) -> bool {
         let Some(frame) = self.frames.get(id).filter(|frame| frame.place == Place::Absent) else { return true };
-        let (choice, len) = (frame.choice, frame.slot_bytes());
+        let (choice, len, extract_of) = (frame.choice, frame.slot_bytes(), frame.extract_of);
+        let writer = extract_of.map_or(frame.writer, |(whole, _)| self.frames[whole].writer);
+        if writer.is_some_and(|writer| urgency != Urgency::Demand || !self.evict(writer)) {
+            return false;
+        }
         let mut slot = None;
         if !choice.resident {
             let Some((offset, victims)) = self.find_slot(id, len, urgency) else { return false };
@@ -306,6 +341,10 @@ impl BufferPool {
         }
         let place = slot.as_ref().map_or(Place::Own, |slot| Place::Ring(slot.start));
         self.update(id, |frame| (frame.place, frame.is_unused) = (place, true));
+        self.changes += 1;
+        if let Some((whole, true)) = extract_of {
+            (self.frames[whole].writer, self.partial) = (Some(id), None);
+        }
         self.queue(Command::Fetch { id, slot, is_packed: choice.packed, urgency });
         true
     }

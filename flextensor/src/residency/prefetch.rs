@@ -24,7 +24,7 @@ pub struct Expected {
 pub struct Window {
     /// With each one's bytes in the ring.
     ahead: VecDeque<(Expected, usize)>,
-    /// The pool's count of releases when the next range found no room.
+    /// The pool's count of changes when the next range found no room.
     blocked_at: Option<u64>,
     displacements: u64,
     /// The most room in the ring that one choice at run time has taken.
@@ -62,22 +62,32 @@ impl Window {
 
     /// `upcoming` gives the use that will come after so many others, if any is predicted.
     pub fn fill(&mut self, pool: &mut BufferPool, upcoming: impl Fn(usize) -> Option<Expected>) {
+        self.extend(pool, true, upcoming);
+    }
+
+    /// The same, but only over ranges that are there already, as those are that another caller has fetched.
+    pub fn follow(&mut self, pool: &mut BufferPool, upcoming: impl Fn(usize) -> Option<Expected>) {
+        self.extend(pool, false, upcoming);
+    }
+
+    #[inline]
+    fn extend(&mut self, pool: &mut BufferPool, may_fetch: bool, upcoming: impl Fn(usize) -> Option<Expected>) {
         if std::mem::replace(&mut self.displacements, pool.displacements) != pool.displacements {
             self.reset(pool);
         }
-        while self.blocked_at != Some(pool.releases)
+        while self.blocked_at != Some(pool.changes)
             && self.ahead.len() < PREFETCH_DISTANCE
             && let Some(expected) = upcoming(self.ahead.len())
         {
             let frame = expected.id.and_then(|id| pool.frames.get(id));
             let entry = (expected, frame.map_or(0, |frame| frame.slot_bytes()));
             if let Some(id) = expected.id.filter(|_| frame.is_some_and(|frame| frame.place == Place::Absent)) {
-                if self.choice_bytes > 0 && self.would_be_displaced(entry, pool.ring.len()) {
+                if !may_fetch || (self.choice_bytes > 0 && self.would_be_displaced(entry, pool.ring.len())) {
                     return;
                 }
                 if !pool.fetch(id, if expected.is_chosen { Urgency::Next } else { Urgency::Later }) {
                     pool.fetch_part(id);
-                    self.blocked_at = Some(pool.releases);
+                    self.blocked_at = Some(pool.changes);
                     return;
                 }
             }
@@ -101,6 +111,7 @@ impl BufferPool {
         let len = frame.slot_bytes();
         // Another caller's partial fetch is left alone, or the two would take turns to cancel each other's.
         if frame.choice.packed
+            || frame.writer.is_some()
             || self.smallest_partial.is_none_or(|least| len < least)
             || known.is_some_and(|it| it.id != id)
         {

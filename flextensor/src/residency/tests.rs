@@ -36,7 +36,7 @@ impl Rig {
                 Command::Fetch { slot: Some(slot), urgency, .. } => format!("{urgency:?} {at} at {}", slot.start),
                 Command::FetchPart { free, .. } => format!("part {at} {free:?}"),
                 Command::Spill { bytes, .. } => {
-                    format!("spill {at}{}", bytes.map_or(String::new(), |it| format!(" {it:?}")))
+                    format!("spill {at}{}", bytes.map_or(String::new(), |it| format!(" {:?}", it.hull())))
                 }
                 Command::Evict { is_unused, .. } => format!("{} {at}", if is_unused { "waste" } else { "evict" }),
             }
@@ -105,7 +105,7 @@ fn a_dirty_range_leaves_only_after_a_spill_that_succeeds() {
     let mut rig = Rig::new(10, &[10, 10]);
     rig.operator(0);
     rig.pool.spill(rig.ids[0], None);
-    rig.pool.spill(rig.ids[0], Some(2..4));
+    rig.pool.spill(rig.ids[0], Some((2..4).into()));
     assert_eq!(rig.run(), "spill 0 2..4");
     rig.pool.mark_dirty(rig.ids[0]);
     assert_eq!(rig.pin(&[1]), Pinning::Blocked);
@@ -126,6 +126,41 @@ fn a_window_fetches_as_far_as_the_ring_has_room_and_goes_on_when_a_slot_comes_fr
     // A wrong guess costs one slot, and the window starts afresh.
     assert_eq!(rig.operator(3), "waste 1, Demand 3 at 10");
     assert_eq!(rig.fill(window, &[1, 2]), "waste 2, Later 1 at 0, evict 3, Later 2 at 10");
+}
+
+#[test]
+fn nothing_is_fetched_from_a_home_until_the_extract_that_writes_it_has_been_stored() {
+    for slot in [Some(10), None] {
+        let (mut rig, window) = (Rig::new(100, &[70, 1, 1]), &mut Window::default());
+        rig.pool.add_extract(rig.ids[1], rig.ids[0], slot, true);
+        rig.pool.add_extract(rig.ids[2], rig.ids[0], Some(10), false);
+        assert!(rig.pin(&[1]) == Pinning::Pinned && rig.run() == slot.map_or("load 1", |_| "Demand 1 at 0"));
+        assert!(rig.pool.has_writer(rig.ids[0]) && rig.pool.is_pinned(rig.ids[1]) && rig.pool.is_away(rig.ids[0]));
+        assert_eq!(
+            ([0, 2].map(|at| rig.pin(&[at])), rig.fill(window, &[0])),
+            ([Pinning::Blocked, Pinning::Blocked], String::new())
+        );
+        rig.pool.mark_dirty(rig.ids[1]);
+        rig.pool.unpin(rig.ids[1]);
+        assert_eq!(
+            (rig.fill(window, &[0]), rig.pin(&[2]), rig.run()),
+            (String::new(), Pinning::Blocked, "spill 1".into())
+        );
+        assert!(!rig.pool.is_pinned(rig.ids[1]) && !rig.pool.is_away(rig.ids[1]) && rig.pool.evict(rig.ids[1]));
+        assert_eq!(rig.fill(window, &[0]), "evict 1, Later 0 at 0");
+        assert!(!rig.pool.has_writer(rig.ids[0]) && rig.pool.resident_bytes() == 0);
+    }
+}
+
+#[test]
+fn a_window_that_follows_keeps_what_another_has_fetched_and_fetches_nothing() {
+    let (mut rig, [first, second]) = (Rig::new(20, &[10; 3]), &mut <[Window; 2]>::default());
+    rig.fill(first, &[0, 1]);
+    second.follow(&mut rig.pool, |ahead| Some(Expected { id: Some(*rig.ids.get(ahead)?), ..Expected::default() }));
+    first.reset(&mut rig.pool);
+    assert_eq!(rig.fill(first, &[2]), "");
+    second.advance(&mut rig.pool);
+    assert_eq!(rig.fill(first, &[2]), "waste 0, Later 2 at 0");
 }
 
 #[test]

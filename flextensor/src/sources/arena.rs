@@ -6,7 +6,7 @@
 use super::home::Extent;
 use super::mapping::Mapping;
 use super::memory::{PAGE, Span, refused};
-use super::spill::Spill;
+use super::spill::{Spill, copy_of};
 use crate::error::Result;
 use crate::sync::Mutex;
 use std::sync::{Arc, Weak};
@@ -135,7 +135,7 @@ impl Block {
         // SAFETY: the slab is alive. By the contract it stays as it is, so the file gets every byte that is in use.
         let backing = unsafe {
             match &pages.backing {
-                Some(backing) if spill.rewrite(backing, whole, bytes)? => backing,
+                Some(backing) if spill.rewrite(backing, whole.len, bytes.into(), &mut copy_of(whole))? => backing,
                 _ => {
                     let backing = spill.write_from(whole)?;
                     backing.file.back(memory, backing.offset)?;

@@ -1,8 +1,10 @@
 //! A folder of packed weights, one file each: the packed bytes, a label in JSON, and the label's length as a `u64`.
 
-use super::file::{Caching, DataFile, Throttle};
+use super::file::{Caching, DataFile};
 use super::form::{Form, Supply};
 use super::home::{Extent, Home};
+use super::spill::Spill;
+use super::throttle::Throttle;
 use super::version::Version;
 use crate::atomic::PartialFile;
 use crate::codec::{Layout, PIECE, Shape};
@@ -32,20 +34,48 @@ pub struct Cache {
     pub throttle: Option<Arc<Throttle>>,
 }
 
-/// A file that has been checked. It is opened for each fetch, since a model may have more weights than a process may
-/// have open files.
-pub struct Cached {
-    path: PathBuf,
-    identity: [u64; 7],
-    throttle: Option<Arc<Throttle>>,
+/// Where a packed form's bytes are kept.
+pub enum Cached {
+    /// A file that has been checked. It is opened for each fetch, since a model may have more weights than a process may
+    /// have open files.
+    File {
+        path: PathBuf,
+        identity: [u64; 7],
+        throttle: Option<Arc<Throttle>>,
+    },
+    Spilled(Extent),
 }
 
 impl Cached {
     /// `None` if the file has been changed, replaced or removed since it was checked.
     pub fn open(&self) -> Option<Extent> {
-        let file = DataFile::open(&self.path, Caching::Bypass, self.throttle.clone()).ok()?;
-        (file.identity() == self.identity).then(|| Extent::new(Arc::new(file), 0))
+        match self {
+            Self::File { path, identity, throttle } => {
+                let file = DataFile::open(path, Caching::Bypass, throttle.clone()).ok()?;
+                (file.identity() == *identity).then(|| Extent::new(Arc::new(file), 0))
+            }
+            Self::Spilled(extent) => Some(extent.clone()),
+        }
     }
+}
+
+/// A packed form whose bytes are in the spill file.
+pub fn store_packed(raw: &Arc<Form>, shape: &Shape, spill: &Spill) -> Result<Arc<Form>> {
+    let extent = spill.write_scattered(shape.packed_bytes(), |write| encode(raw, shape, write))?;
+    Ok(Form::packed(raw.clone(), shape.clone(), Some(Cached::Spilled(extent))))
+}
+
+/// Gives `write` the packed bytes in parts, each with its offset.
+fn encode(raw: &Form, shape: &Shape, write: &dyn Fn(u64, &[u8]) -> Result<()>) -> Result<()> {
+    let (supply, len) = (Supply::Encoded(raw.raw_home(), Arc::new(shape.clone())), shape.packed_bytes());
+    let mut buffer = Vec::new();
+    (0..supply.parts(len)).try_for_each(|part| {
+        supply.produce(len, part, &mut |offset, len, fill| {
+            buffer.resize(len, 0);
+            fill(&mut buffer)?;
+            write(offset as u64, &buffer)
+        })
+    })
 }
 
 /// The packed form of a weight; `None` if it would save too little. A checkpoint's weights go through the cache.
@@ -97,34 +127,28 @@ impl Cache {
         }
         Some((
             label.shape,
-            Cached { path: path.to_owned(), identity: file.identity(), throttle: self.throttle.clone() },
+            Cached::File { path: path.to_owned(), identity: file.identity(), throttle: self.throttle.clone() },
         ))
     }
 
     fn write(&self, path: &Path, source: [u64; 7], raw: &Form, shape: &Shape) -> Result<Cached> {
         let partial = self.new_file(path)?;
-        let (supply, len) = (Supply::Encoded(raw.raw_home(), Arc::new(shape.clone())), shape.packed_bytes());
-        let mut buffer = Vec::new();
-        for part in 0..supply.parts(len) {
-            supply.produce(len, part, &mut |offset, len, fill| {
-                buffer.resize(len, 0);
-                fill(&mut buffer)?;
-                partial.file.write_all_at(&buffer, offset as u64).map_err(Error::io("write", path))
-            })?;
-        }
+        encode(raw, shape, &|offset, bytes| {
+            partial.file.write_all_at(bytes, offset).map_err(Error::io("write", path))
+        })?;
         let written = partial.file.try_clone().map_err(Error::io("read", path))?;
         let written = Home::File(Extent::new(Arc::new(DataFile::private(written, path, Caching::Keep, None)), 0));
         let label = Label { format: FORMAT, source, shape: shape.clone(), checksum: checksum(&written, shape)? };
         let mut label = serde_json::to_vec(&label).map_err(Error::io("write", path))?;
         label.extend((label.len() as u64).to_le_bytes());
         let file = &partial.file;
-        let finished = file.write_all_at(&label, len as u64).and_then(|()| file.sync_data());
+        let finished = file.write_all_at(&label, shape.packed_bytes() as u64).and_then(|()| file.sync_data());
         finished.map_err(Error::io("write", path))?;
         let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
         // Getting its name changes a file's identity.
         let version = partial.persist().and_then(|file| Version::of(&file));
         let identity = version.map_err(Error::io("write", path))?.identity();
-        Ok(Cached { path: path.to_owned(), identity, throttle: self.throttle.clone() })
+        Ok(Cached::File { path: path.to_owned(), identity, throttle: self.throttle.clone() })
     }
 }
 

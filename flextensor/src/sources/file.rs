@@ -1,12 +1,12 @@
 //! Files of weights, read so that the page cache does not become a second copy of them.
 
 use super::mapping::Mapping;
-use super::memory::PAGE;
+use super::memory::{HUGE_PAGE, PAGE};
+use super::throttle::Throttle;
 use super::version::Version;
 use super::watch::{ReadLease, Watched};
 use crate::atomic::descriptor_path;
 use crate::error::{Error, Result};
-use crate::sync::Mutex;
 use parking_lot::RwLock;
 use rustix::fs::{Advice, FallocateFlags, OFlags};
 use rustix::process::{Resource, getrlimit};
@@ -17,7 +17,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 /// A file that grows is mapped in views of at least this size.
 const SMALLEST_VIEW: u64 = 16 << 20;
@@ -31,25 +31,6 @@ pub enum Caching {
     Drop,
     /// Buffered reads.
     Keep,
-}
-
-/// Holds the reads of several files to one rate.
-pub struct Throttle {
-    bytes_per_second: f64,
-    free_at: Mutex<Instant>,
-}
-
-impl Throttle {
-    pub fn new(bytes_per_second: u64) -> Self {
-        Self { bytes_per_second: bytes_per_second as f64, free_at: Mutex::new(Instant::now()) }
-    }
-
-    /// When a read of `bytes` that starts now may end.
-    fn book(&self, bytes: usize) -> Instant {
-        let mut free_at = self.free_at.lock();
-        *free_at = Instant::now().max(*free_at) + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
-        *free_at
-    }
 }
 
 /// Makes a file without a name.
@@ -169,7 +150,7 @@ impl DataFile {
     /// Reads at least `needed` bytes at `offset`, and at most all of `buffer`. In a direct file the offset and both
     /// ends of the buffer must be page-aligned.
     pub fn read(&self, offset: u64, buffer: &mut [u8], needed: usize) -> Result<()> {
-        let may_end = self.throttle.as_ref().map(|throttle| throttle.book(needed));
+        let may_end = self.book(needed);
         let read = loop {
             let source = self.source.read();
             let read_at = |buffer: &mut [u8], at| source.file.read_at(buffer, at);
@@ -186,6 +167,17 @@ impl DataFile {
             std::thread::sleep(may_end.saturating_duration_since(Instant::now()));
         }
         read.map_err(Error::io("read", &self.path))
+    }
+
+    /// When a read of so many bytes that starts now may end, if the rate is limited.
+    pub fn book(&self, bytes: usize) -> Option<Instant> {
+        self.throttle.as_ref().map(|throttle| throttle.book(bytes))
+    }
+
+    /// Whether nobody else can change the bytes that a view shows.
+    pub fn is_protected(&self) -> bool {
+        let source = self.source.read();
+        source.version.is_none() || source.lease.is_some()
     }
 
     /// Finds out whether the contents are still those that the file was opened with, and keeps them so if it can.
@@ -250,7 +242,7 @@ impl DataFile {
             return None;
         }
         let source = &mut *self.source.write();
-        source.views.push((start, Mapping::view(&source.file, start, size as usize).ok()?));
+        source.views.push((start, Mapping::view(&source.file, start, size as usize, false).ok()?));
         find(&source.views)
     }
 
@@ -261,6 +253,26 @@ impl DataFile {
             // SAFETY: views are read-only.
             source.views.iter().for_each(|(_, view)| unsafe { view.drop_pages(view.span()) });
         }
+    }
+
+    /// A view through which a private file can be written. The offset is a multiple of a page.
+    pub fn writable_view(&self, offset: u64, len: usize) -> Result<Mapping> {
+        Mapping::view(&self.source.read().file, offset, len, true).map_err(Error::io("map", &self.path))
+    }
+
+    /// Takes pages that have come into the page cache out again. With `are_written`, they go to the disk first.
+    pub fn flush(&self, offset: u64, len: usize, are_written: bool) -> Result<()> {
+        let file = &self.source.read().file;
+        if are_written {
+            file.sync_data().map_err(Error::io("write", &self.path))?;
+        }
+        if !self.keeps_pages {
+            // Pages come and go in groups of up to a huge page.
+            let start = offset / HUGE_PAGE as u64 * HUGE_PAGE as u64;
+            let len = (offset + len as u64).next_multiple_of(HUGE_PAGE as u64) - start;
+            let _ = rustix::fs::fadvise(file, start, NonZero::new(len), Advice::DontNeed);
+        }
+        Ok(())
     }
 
     /// Backs memory by this file, so that its pages can be dropped.
@@ -386,7 +398,7 @@ mod tests {
         fs::rename(&path, &other).unwrap();
         data.read(0, &mut [0; 5], 5).unwrap();
         // Some file systems take their times from a clock that ticks every 10 ms.
-        std::thread::sleep(Duration::from_millis(20));
+        std::thread::sleep(std::time::Duration::from_millis(20));
         fs::write(&other, "later").unwrap();
         File::open(&other).unwrap().set_modified(modified.unwrap()).unwrap();
         assert!(data.read(0, &mut [0; 5], 5).unwrap_err().to_string().contains("was changed while in use"));

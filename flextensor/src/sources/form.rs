@@ -40,7 +40,10 @@ pub enum Supply {
 
 impl Form {
     pub fn raw(home: Home, len: usize) -> Arc<Self> {
-        let mirror = if let Home::Memory(memory) = &home { memory.is_shared().then(|| memory.clone()) } else { None };
+        let mirror = match &home {
+            Home::Memory(memory) if memory.is_shared() || memory.mapped().is_some() => Some(memory.clone()),
+            _ => None,
+        };
         Arc::new(Self { len, origin: Origin::Raw(Mutex::new(home)), mirror: Mutex::new(mirror) })
     }
 

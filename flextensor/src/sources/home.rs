@@ -6,6 +6,7 @@ use super::memory::{Memory, PAGE, Span};
 use crate::error::Result;
 use std::any::Any;
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::Arc;
 use tch::{Device, Kind, Tensor};
 
@@ -14,7 +15,7 @@ pub const BOUNCE: usize = crate::codec::PIECE;
 /// libtorch converts this many elements without starting threads.
 const SERIAL_ELEMENTS: usize = 16 << 10;
 
-/// Host memory that holds a weight and never changes.
+/// Host memory that holds a weight. Bytes change only when those that an operator wrote are passed on.
 pub trait HostBytes: Send + Sync {
     fn span(&self) -> Span;
 
@@ -32,6 +33,27 @@ pub trait HostBytes: Send + Sync {
 impl HostBytes for Memory {
     fn span(&self) -> Span {
         self.span()
+    }
+}
+
+/// Some bytes of other memory, such as one weight in a segment.
+pub struct Part {
+    pub whole: Arc<dyn HostBytes>,
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl HostBytes for Part {
+    fn span(&self) -> Span {
+        self.whole.span().part(self.offset, self.len)
+    }
+
+    fn mapped(&self) -> Option<usize> {
+        self.whole.mapped().map(|address| address + self.offset)
+    }
+
+    fn is_shared(&self) -> bool {
+        self.whole.is_shared()
     }
 }
 
@@ -59,11 +81,23 @@ pub enum Home {
 }
 
 impl Home {
+    /// The home of some of the weight's bytes, which are whole elements.
+    pub fn part(&self, bytes: Range<usize>) -> Self {
+        match self {
+            Self::Memory(whole) => {
+                Self::Memory(Arc::new(Part { whole: whole.clone(), offset: bytes.start, len: bytes.len() }))
+            }
+            Self::File(whole) => {
+                Self::File(Extent { offset: whole.offset + whole.stored_len(bytes.start) as u64, ..whole.clone() })
+            }
+        }
+    }
+
     /// Fills `out` with the weight's bytes from `start` on. Both are whole elements.
     pub fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
         match self {
             Self::Memory(memory) => {
-                // SAFETY: a home never changes, and `memory` keeps it alive.
+                // SAFETY: `memory` keeps it alive, and bytes that an operator needs are not written meanwhile.
                 out.copy_from_slice(unsafe { memory.span().part(start, out.len()).as_ref() });
                 Ok(())
             }
@@ -85,7 +119,7 @@ impl Home {
     /// Lends `len` bytes from `start` on, at most a piece, with as little copying as the home allows.
     pub fn lend(&self, start: usize, len: usize, take: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
         match self {
-            // SAFETY: a home never changes, and `memory` keeps it alive.
+            // SAFETY: `memory` keeps it alive, and bytes that an operator needs are not written meanwhile.
             Self::Memory(memory) => take(unsafe { memory.span().part(start, len).as_ref() }),
             Self::File(extent) if extent.conversion.is_none() => extent.bounce(start, len, take),
             Self::File(extent) => {

@@ -21,11 +21,12 @@ impl Mapping {
         Ok(Self(Span { address: address as usize, len }))
     }
 
-    /// Shows a file, read-only, from an offset that is a multiple of a page. It may reach past the file's end.
-    pub fn view(file: &File, offset: u64, len: usize) -> io::Result<Self> {
+    /// Shows a file from an offset that is a multiple of a page. It may reach past the file's end.
+    pub fn view(file: &File, offset: u64, len: usize, is_writable: bool) -> io::Result<Self> {
         let len = len.max(1).next_multiple_of(PAGE);
+        let access = if is_writable { READ_WRITE } else { ProtFlags::READ };
         // SAFETY: as above.
-        let address = unsafe { mm::mmap(null_mut(), len, ProtFlags::READ, MapFlags::SHARED, file, offset)? };
+        let address = unsafe { mm::mmap(null_mut(), len, access, MapFlags::SHARED, file, offset)? };
         Ok(Self(Span { address: address as usize, len }))
     }
 

@@ -6,7 +6,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 
 /// The alignment of direct I/O, in memory and in files.
 pub const PAGE: usize = 4096;
-const HUGE_PAGE: usize = 2 << 20;
+pub const HUGE_PAGE: usize = 2 << 20;
 /// Smaller allocations come from the heap, where they do not each cost a page and a mapping.
 const SMALLEST_MAPPING: usize = 256 << 10;
 const MOST_UNTRIMMED: usize = 8 << 20;

@@ -1,10 +1,12 @@
 //! A private file for bytes that no checkpoint holds. It has no name, so it cannot outlive the process.
 
-use super::file::{Caching, DataFile, Throttle};
-use super::home::Extent;
+use super::file::{Caching, DataFile};
+use super::home::{Extent, Home};
 use super::memory::{Memory, PAGE, Span};
+use super::throttle::Throttle;
 use crate::error::{Error, Result};
 use crate::fork;
+use crate::residency::Region;
 use crate::sync::Mutex;
 use rustc_hash::FxHashMap;
 use std::fs::File;
@@ -58,6 +60,13 @@ impl Drop for Reservation {
     }
 }
 
+impl From<Reservation> for Extent {
+    fn from(reservation: Reservation) -> Self {
+        let extent = Self::new(reservation.file.data.clone(), reservation.offset);
+        Self { reservation: Some(Arc::new(reservation)), ..extent }
+    }
+}
+
 impl Spill {
     /// Makes no file until something is written.
     pub fn new(directory: Option<PathBuf>, throttle: Option<Arc<Throttle>>) -> Self {
@@ -80,24 +89,42 @@ impl Spill {
             .ok_or_else(nowhere)
     }
 
+    /// What the disk that has the spill file can still take.
+    pub fn free_bytes(&self) -> Result<u64> {
+        let (file, directory) = self.new_file()?;
+        let disk = rustix::fs::fstatvfs(file).map_err(Error::io("measure", &directory))?;
+        Ok(disk.f_bavail * disk.f_frsize)
+    }
+
     /// Stores `len` bytes.
     pub fn write(&self, len: usize, fill: Fill) -> Result<Extent> {
         let mut open = self.open.lock();
+        let (file, buffer) = self.opened(&mut open)?;
+        let reservation = file.reserve(len);
+        write_pages(&reservation, 0..len, buffer, fill, DataFile::write).map(|()| reservation.into())
+    }
+
+    /// Stores `len` bytes, which `produce` writes in any order, each part at its offset.
+    pub fn write_scattered(
+        &self,
+        len: usize,
+        produce: impl FnOnce(&dyn Fn(u64, &[u8]) -> Result<()>) -> Result<()>,
+    ) -> Result<Extent> {
+        let reservation = self.opened(&mut self.open.lock())?.0.reserve(len);
+        let (data, start) = (&reservation.file.data, reservation.offset);
+        produce(&|offset, bytes| data.write_soon(start + offset, bytes))?;
+        data.flush(start, len, true).map(|()| reservation.into())
+    }
+
+    fn opened<'a>(&self, open: &'a mut Option<(Arc<SpillFile>, Memory)>) -> Result<&'a mut (Arc<SpillFile>, Memory)> {
         open.take_if(|(file, _)| file.forks != fork::count());
-        let (file, buffer) = match &mut *open {
-            Some(open) => open,
-            None => {
-                let (forks, (file, directory)) = (fork::count(), self.new_file()?);
-                let data =
-                    DataFile::private(file, &directory.join("(spill file)"), Caching::Bypass, self.throttle.clone());
-                let file = SpillFile { data: Arc::new(data), space: Mutex::default(), forks };
-                open.insert((Arc::new(file), Memory::pages(CHUNK)?))
-            }
-        };
-        let reservation = file.reserve(len.next_multiple_of(PAGE).next_power_of_two() as u64);
-        write_pages(&reservation, 0..len, buffer, fill, DataFile::write)?;
-        let extent = Extent::new(file.data.clone(), reservation.offset);
-        Ok(Extent { reservation: Some(Arc::new(reservation)), ..extent })
+        if let Some(open) = open {
+            return Ok(open);
+        }
+        let (forks, (file, directory)) = (fork::count(), self.new_file()?);
+        let data = DataFile::private(file, &directory.join("(spill file)"), Caching::Bypass, self.throttle.clone());
+        let file = SpillFile { data: Arc::new(data), space: Mutex::default(), forks };
+        Ok(open.insert((Arc::new(file), Memory::pages(CHUNK)?)))
     }
 
     /// # Safety
@@ -108,31 +135,38 @@ impl Spill {
         self.write(from.len, &mut unsafe { copy_of(from) })
     }
 
-    /// Writes some bytes of a span again, in the extent that `write_from` returned for it. `false` if it is not such a one,
-    /// or may not change any more.
-    ///
-    /// # Safety
-    ///
-    /// As for `write_from`.
-    pub unsafe fn rewrite(&self, extent: &Extent, from: Span, bytes: Range<usize>) -> Result<bool> {
-        let reservation = extent.reservation.as_ref().and_then(|held| held.downcast_ref::<Reservation>());
+    /// Whether an extent is one that `write` returned, and may still change.
+    pub fn can_rewrite(extent: &Extent) -> bool {
+        Self::reservation_of(extent).is_some()
+    }
+
+    fn reservation_of(extent: &Extent) -> Option<&Reservation> {
+        extent.reservation.as_ref()?.downcast_ref::<Reservation>().filter(|it| it.file.forks == fork::count())
+    }
+
+    /// Writes the pages of a region again, in an extent of `len` bytes. `false` if it may not change.
+    pub fn rewrite(&self, extent: &Extent, len: usize, region: Region, fill: Fill) -> Result<bool> {
         let mut open = self.open.lock();
-        let Some((reservation, (_, buffer))) =
-            reservation.filter(|it| it.file.forks == fork::count()).zip(open.as_mut())
-        else {
+        let Some((reservation, (_, buffer))) = Self::reservation_of(extent).zip(open.as_mut()) else {
             return Ok(false);
         };
-        let pages = bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE).min(from.len);
-        let write = if pages.len() < SMALLEST_AWAITED { DataFile::write_soon } else { DataFile::write };
-        // SAFETY: passed on to the caller.
-        write_pages(reservation, pages, buffer, &mut unsafe { copy_of(from) }, write).map(|()| true)
+        for pages in region.rounded_runs(PAGE, len) {
+            let write = if pages.len() < SMALLEST_AWAITED { DataFile::write_soon } else { DataFile::write };
+            write_pages(reservation, pages, buffer, fill, write)?;
+        }
+        Ok(true)
+    }
+
+    /// A copy of a weight that may be changed.
+    pub fn copy(&self, home: &Home, len: usize) -> Result<Home> {
+        self.write(len, &mut |start, out| home.read(start, out)).map(Home::File)
     }
 }
 
 /// # Safety
 ///
 /// The span is host memory that stays alive while the result is used.
-unsafe fn copy_of(from: Span) -> impl FnMut(usize, &mut [u8]) -> Result<()> {
+pub unsafe fn copy_of(from: Span) -> impl FnMut(usize, &mut [u8]) -> Result<()> {
     move |start, out| {
         // SAFETY: by the contract.
         out.copy_from_slice(unsafe { from.part(start, out.len()).as_ref() });
@@ -156,7 +190,8 @@ fn write_pages(
 }
 
 impl SpillFile {
-    fn reserve(self: &Arc<Self>, len: u64) -> Reservation {
+    fn reserve(self: &Arc<Self>, len: usize) -> Reservation {
+        let len = len.next_multiple_of(PAGE).next_power_of_two() as u64;
         let mut space = self.space.lock();
         let offset = space.free.get_mut(&len).and_then(Vec::pop).unwrap_or_else(|| {
             space.end += len;

@@ -4,8 +4,9 @@
 //! in it, whose memory its own threads then reuse.
 
 use parking_lot::MutexGuard;
-use rustix::thread::futex::{self, Flags};
+use rustix::thread::futex::{self, Flags, Timespec};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
 
 #[derive(Default)]
 pub struct Condvar {
@@ -20,10 +21,18 @@ impl Condvar {
 
     /// It may return without a signal.
     pub fn wait<T>(&self, guard: &mut MutexGuard<T>) {
+        self.sleep(guard, None);
+    }
+
+    pub fn wait_for<T>(&self, guard: &mut MutexGuard<T>, timeout: Duration) {
+        self.sleep(guard, timeout.try_into().ok());
+    }
+
+    fn sleep<T>(&self, guard: &mut MutexGuard<T>, timeout: Option<Timespec>) {
         self.waiters.fetch_add(1, SeqCst);
         let signals = self.signals.load(SeqCst);
         MutexGuard::unlocked(guard, || {
-            let _ = futex::wait(&self.signals, Flags::PRIVATE, signals, None);
+            let _ = futex::wait(&self.signals, Flags::PRIVATE, signals, timeout.as_ref());
             self.waiters.fetch_sub(1, SeqCst);
         });
     }

@@ -8,7 +8,7 @@ mod threads;
 
 #[cfg(test)]
 pub use scheduled::*;
-pub use threads::{ThreadToken, is_autograd_thread};
+pub use threads::{ThreadToken, is_autograd_thread, is_runnable};
 #[cfg(not(test))]
 pub use {
     condvar::Condvar,

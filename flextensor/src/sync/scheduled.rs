@@ -80,6 +80,13 @@ impl Condvar {
         });
     }
 
+    /// Always waits for the timeout, which under shuttle is one turn.
+    pub fn wait_for<T>(&self, guard: &mut MutexGuard<T>, timeout: std::time::Duration) {
+        MutexGuard::unlocked(guard, || {
+            if is_scheduled() { shuttle::thread::yield_now() } else { std::thread::sleep(timeout) }
+        });
+    }
+
     pub fn wait_while<T>(&self, guard: &mut MutexGuard<T>, mut condition: impl FnMut(&mut T) -> bool) {
         while condition(guard) {
             self.wait(guard);

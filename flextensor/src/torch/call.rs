@@ -4,12 +4,15 @@ use super::ffi::{self, Outcome, Which};
 use super::generator::Generator;
 use super::storage::{Header, Storage, header_at};
 use crate::error::{Error, Result};
+use crate::residency::Region;
 use std::ffi::{CStr, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use tch::Tensor;
+
+/// The gaps in a view are looked for only if they come to this many bytes.
+const LEAST_SKIPPED: usize = 64 << 10;
 
 /// An operator's schema.
 pub struct Operator<'a>(pub &'a ffi::Operator);
@@ -69,8 +72,7 @@ pub struct Operand<'a> {
 /// What is known of an operand on a storage of our class.
 pub struct Placed<'a> {
     pub(super) header: &'a Header,
-    /// From the tensor's first element to its last.
-    pub bytes: Range<usize>,
+    pub bytes: Region,
     pub storage_bytes: usize,
     pub requires_grad: bool,
     /// It is bf16 or f16.
@@ -88,10 +90,22 @@ impl<'a> Operand<'a> {
     }
 
     pub fn placed(&self) -> Option<Placed<'a>> {
-        let &ffi::Operand { header, start, end, storage_bytes, requires_grad, is_half_precision, .. } = self.raw;
+        let &ffi::Operand {
+            header, start, end, storage_bytes, element_bytes, requires_grad, is_half_precision, ..
+        } = self.raw;
         // SAFETY: the tensor keeps its storage alive.
         let header = unsafe { header_at(header)? };
-        Some(Placed { header, bytes: start..end, storage_bytes, requires_grad, is_half_precision })
+        let bytes = if end - start < element_bytes + LEAST_SKIPPED { (start..end).into() } else { self.strided() };
+        Some(Placed { header, bytes, storage_bytes, requires_grad, is_half_precision })
+    }
+
+    #[cold]
+    fn strided(&self) -> Region {
+        let item_bytes = self.raw.element_bytes / self.tensor.numel();
+        let dimensions = self.tensor.size().into_iter().zip(self.tensor.stride());
+        let mut dimensions: Vec<_> =
+            dimensions.map(|(size, stride)| (size as usize, stride as usize * item_bytes)).collect();
+        Region::of_view(self.raw.start..self.raw.end, &mut dimensions)
     }
 
     /// Its memory belongs to someone else, who may change or free it once the call has returned.
@@ -131,6 +145,12 @@ impl Call {
     pub fn is_set(&self, index: usize) -> bool {
         // SAFETY: the call is live.
         unsafe { ffi::ft_call_is_set(self.0, index) }
+    }
+
+    /// An argument that is an integer, or the length of one that is a list. Only before the answer.
+    pub fn number(&self, index: usize) -> i64 {
+        // SAFETY: the call is live.
+        unsafe { ffi::ft_call_number(self.0, index) }
     }
 
     /// Only before the answer.

@@ -39,7 +39,7 @@ fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
         let is_read = match rule.reads_pointers {
             ReadsPointers::Never => false,
             ReadsPointers::Always => true,
-            ReadsPointers::OfViews => gpu.is_some() && placed.bytes.len() < placed.storage_bytes,
+            ReadsPointers::OfViews => gpu.is_some() && placed.bytes.hull().len() < placed.storage_bytes,
         };
         if is_read && exposed.is_ok() {
             let _eager = mode::suspend();

@@ -49,6 +49,8 @@ pub struct Operand {
     pub start: usize,
     pub end: usize,
     pub storage_bytes: usize,
+    /// The bytes of its elements alone.
+    pub element_bytes: usize,
     pub requires_grad: bool,
     pub is_half_precision: bool,
     /// Set for any storage: its memory belongs to someone else, as after `from_blob`.
@@ -61,9 +63,10 @@ pub struct Loan {
     pub storage: *mut StorageImpl,
     /// Of the storage's first byte.
     pub address: usize,
+    /// Only the bytes from `start` to `end` may be touched. If those are all, the kernel may move them to a larger allocation.
+    pub start: usize,
+    pub end: usize,
     pub is_written: bool,
-    /// All bytes are there, so that the kernel may move them to a larger allocation.
-    pub is_whole: bool,
     /// Set by the call: the kernel gave a written tensor another shape.
     pub was_reshaped: bool,
     /// Set by the call: a new, owned tensor on the larger allocation.
@@ -175,6 +178,8 @@ unsafe extern "C" {
     pub fn ft_call_operator(call: *const Call) -> *const Operator;
     /// Whether an argument is neither `None` nor `false`.
     pub fn ft_call_is_set(call: *const Call, index: usize) -> bool;
+    /// An argument that is an integer, or the length of one that is a list.
+    pub fn ft_call_number(call: *const Call, index: usize) -> i64;
     pub fn ft_call_tensors(call: *const Call, which: Which, callback: OperandCallback, context: *mut c_void);
     /// Moves CPU tensors that have dimensions to a GPU, in the arguments that `mask` has a bit for.
     pub fn ft_call_move(call: *mut Call, mask: u64, cuda_index: c_int) -> Failure;

@@ -9,10 +9,9 @@ use super::rule::{Class, Rule};
 use super::storage::{Shared, Storage, Tag};
 use super::{autocast, deferred, ffi, handover, lookup, mode, retry};
 use crate::error::Result;
-use crate::residency::RangeId;
+use crate::residency::{RangeId, Region};
 use smallvec::SmallVec;
 use std::ffi::c_void;
-use std::ops::Range;
 use tch::Tensor;
 
 /// A managed storage that an operator uses.
@@ -71,9 +70,10 @@ fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
     }
     let uses =
         &mut Uses { storages: SmallVec::new(), accesses: SmallVec::new(), loans: SmallVec::new(), has_grown: false };
+    let is_lookup = rule.is_lookup(call);
     if rule.touches_memory() {
         let writes = rule.writes(call);
-        call.our_arguments(|operand| uses.add(&operand, rule, writes(operand.index)));
+        call.our_arguments(|operand| uses.add(&operand, rule, writes(operand.index), is_lookup));
     }
     if uses.has_grown {
         uses.storages.clear();
@@ -89,7 +89,7 @@ fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
         retry::watch(&last.tag().keeper);
     }
     let _eager = mode::suspend();
-    if rule.class == Class::Lookup && lookup::answer(call)? {
+    if is_lookup && rule.class != Class::SumsRows && lookup::answer(call, rule)? {
         return Ok(true);
     }
     for (used, _) in uses.storages.iter().zip(&uses.accesses).filter(|(_, access)| access.written.is_some()) {
@@ -115,38 +115,39 @@ fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
 }
 
 impl Uses {
-    fn add(&mut self, operand: &Operand, rule: &Rule, writes: bool) {
+    fn add(&mut self, operand: &Operand, rule: &Rule, writes: bool, is_lookup: bool) {
         let Some(placed) = operand.placed() else { return };
         if placed.header.has_former_tag() {
             return self.has_grown = true;
         }
         let mut access = Access {
             needed: if rule.needs_whole_storage(operand.index) {
-                0..placed.storage_bytes
+                (0..placed.storage_bytes).into()
             } else {
-                placed.bytes.clone()
+                placed.bytes
             },
             written: writes.then_some(placed.bytes),
             trains: writes && placed.requires_grad,
-            is_lookup: rule.class == Class::Lookup && operand.index == 0,
+            is_lookup: is_lookup && operand.index == 0,
             takes_any_alignment: rule.takes_any_alignment && placed.is_half_precision,
             ..Access::default()
         };
         if let Some(at) = self.storages.iter().position(|used| used.storage.identity() == operand.storage_identity()) {
             merge(&mut self.accesses[at], access);
             let (access, loan) = (&self.accesses[at], &mut self.loans[at]);
-            return (loan.is_written, loan.is_whole) =
-                (access.written.is_some(), access.needed.len() == placed.storage_bytes);
+            let needed = access.needed.hull();
+            return (loan.is_written, loan.start, loan.end) = (access.written.is_some(), needed.start, needed.end);
         }
         // SAFETY: the header lives as long as the storage, which is kept beside the lock and dropped after it.
         let lock = unsafe { &*std::ptr::from_ref(placed.header) }.lock_shared();
         let Some(tag) = lock.tag() else { return };
-        access.id = tag.id;
+        access.weight = tag.id;
         self.loans.push(ffi::Loan {
             storage: operand.storage_identity() as *mut _,
             address: 0,
+            start: access.needed.hull().start,
+            end: access.needed.hull().end,
             is_written: writes,
-            is_whole: access.needed.len() == placed.storage_bytes,
             was_reshaped: false,
             grown: std::ptr::null_mut(),
             stand_in: std::ptr::null_mut(),
@@ -164,19 +165,10 @@ impl Uses {
     }
 }
 
-/// The smallest range that has both.
-fn hull(a: Range<usize>, b: Range<usize>) -> Range<usize> {
-    match (a.is_empty(), b.is_empty()) {
-        (true, _) => b,
-        (_, true) => a,
-        _ => a.start.min(b.start)..a.end.max(b.end),
-    }
-}
-
 /// Adds what an operator does with another view of the same storage.
 fn merge(access: &mut Access, other: Access) {
-    access.needed = hull(access.needed.clone(), other.needed);
-    access.written = access.written.take().into_iter().chain(other.written).reduce(hull);
+    access.needed = access.needed.union(other.needed);
+    access.written = access.written.take().into_iter().chain(other.written).reduce(Region::union);
     access.trains |= other.trains;
     access.is_lookup &= other.is_lookup;
     access.takes_any_alignment &= other.takes_any_alignment;

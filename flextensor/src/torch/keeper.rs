@@ -2,10 +2,9 @@
 
 use super::ffi;
 use crate::error::Result;
-use crate::residency::RangeId;
+use crate::residency::{RangeId, Region};
 use std::any::Any;
 use std::ffi::c_void;
-use std::ops::Range;
 use std::ptr::NonNull;
 use tch::{Kind, Tensor};
 
@@ -26,8 +25,8 @@ pub trait Keeper: Any + Send + Sync {
         Ok(false)
     }
 
-    /// Copies rows of a table to the host in the same way. `false` if a lease is the better way to them.
-    fn gather(&self, _id: RangeId, _rows: &mut dyn FnMut() -> Result<Rows>) -> Result<bool> {
+    /// Copies rows of a table to the host in the same way. `false` if a lease is the better way to them, or `rows` gives none.
+    fn gather(&self, _id: RangeId, _rows: &mut dyn FnMut() -> Result<Option<Rows>>) -> Result<bool> {
         Ok(false)
     }
 
@@ -56,18 +55,20 @@ pub trait Keeper: Any + Send + Sync {
 /// What one operator does with one storage, through all its views of it.
 #[derive(Clone, Default)]
 pub struct Access {
-    pub id: RangeId,
+    /// The storage's id.
+    pub weight: RangeId,
     /// The bytes that must be on the device.
-    pub needed: Range<usize>,
+    pub needed: Region,
     /// Those among them that the operator may change.
-    pub written: Option<Range<usize>>,
+    pub written: Option<Region>,
     /// It is written, and has gradients.
     pub trains: bool,
-    /// The operator picks a few rows by an index, so it may read them where they lie. A keeper that brings in the whole
-    /// table all the same clears this.
+    /// The operator picks a few rows by an index, so it may read them where they lie.
     pub is_lookup: bool,
     /// The kernel is known to give the same bits at any address that its elements can have.
     pub takes_any_alignment: bool,
+    /// Set by the keeper: the range that has the needed bytes.
+    pub id: RangeId,
     /// Set by the keeper: where the storage's first byte is, or would be if it were needed.
     pub address: usize,
     /// For the keeper to note what it needs on release.
@@ -93,7 +94,7 @@ impl<'a> Lease<'a> {
 
     /// The operator may have written any byte that this access needed.
     pub fn widen_write(&mut self, index: usize) {
-        self.accesses[index].written = Some(self.accesses[index].needed.clone());
+        self.accesses[index].written = Some(self.accesses[index].needed);
     }
 }
 

@@ -20,8 +20,14 @@ pub enum Class {
     Factory(usize),
     /// Fills its first argument with random numbers, from the generator that is its last.
     Draws,
-    /// Reads rows of its first argument, chosen by its second.
-    Lookup,
+    /// Copies rows of its first argument, chosen by its second.
+    Embeds,
+    /// Copies slices of its first argument along the dimension that is its second, chosen by its third.
+    Selects,
+    /// Copies parts of its first argument, chosen by a list with an index for each dimension.
+    Indexes,
+    /// Combines rows of its first argument, chosen by its second.
+    SumsRows,
     /// Copies its first argument to another dtype or device.
     Converts,
     /// Moves a recurrent layer's weights into one buffer, which is only an optimisation.
@@ -107,7 +113,10 @@ impl Rule {
         let builds_sparse = name.contains("sparse_") && (name.contains("_tensor") && !name.contains("validate"));
         let needs_only_shape = name.ends_with("_like") || name.starts_with("new_");
         let class = match (name, device) {
-            ("embedding", _) if written == 0 => Class::Lookup,
+            ("embedding", _) if written == 0 => Class::Embeds,
+            ("index_select", _) if written == 0 => Class::Selects,
+            ("index", _) if written == 0 => Class::Indexes,
+            ("_embedding_bag" | "_embedding_bag_forward_only", _) if written == 0 => Class::SumsRows,
             ("_to_copy", _) => Class::Converts,
             ("_cudnn_rnn_flatten_weight", _) => Class::FlattensWeights,
             ("zeros" | "ones" | "empty" | "empty_strided" | "full", Some(at)) => Class::Factory(at),
@@ -150,7 +159,20 @@ impl Rule {
 
     /// Whether its kernel reads or writes the bytes of its arguments.
     pub fn touches_memory(&self) -> bool {
-        matches!(self.class, Class::Draws | Class::Lookup | Class::Converts | Class::FlattensWeights | Class::Computes)
+        use Class::*;
+        !matches!(self.class, PassesThrough | Resizes | Replaces | PrecedesSetData | Factory(_))
+    }
+
+    /// Whether this call reads only those rows of its first argument that an index names.
+    pub fn is_lookup(&self, call: &Call) -> bool {
+        match self.class {
+            Class::Embeds | Class::SumsRows => true,
+            Class::Selects => {
+                call.number(1) == 0 || call.argument(0).is_some_and(|it| call.number(1) == -(it.dim() as i64))
+            }
+            Class::Indexes => call.number(1) == 1,
+            _ => false,
+        }
     }
 
     /// Whether the operator can be run a second time after a failure.

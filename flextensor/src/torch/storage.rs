@@ -284,7 +284,7 @@ impl Storage {
         {
             return Ok(copy.f_to_device(to)?);
         }
-        let accesses = &mut [Access { id: tag.id, needed: 0..len, ..Access::default() }];
+        let accesses = &mut [Access { weight: tag.id, needed: (0..len).into(), ..Access::default() }];
         let lease = Lease::new(&*tag.keeper, accesses)?;
         let address = lease.accesses()[0].address as *const u8;
         // SAFETY: the lease keeps the bytes there until the copy has been made, or queued on this thread's stream.

@@ -3,18 +3,22 @@
 //! Arguments name the parts to run; the default is all but `huge`, which writes a checkpoint larger than the RAM.
 
 mod bert;
+mod callers;
 mod costs;
 mod disk;
 mod interfaces;
 mod models;
 mod race;
+mod ranges;
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 5] = [
+    let parts: [(&str, fn()); 7] = [
         ("costs", costs::run),
         ("interfaces", interfaces::run),
         ("models", models::run),
+        ("ranges", ranges::run),
+        ("callers", callers::run),
         ("disk", disk::run),
         ("huge", models::run_huge),
     ];

@@ -169,20 +169,24 @@ fn check(device: Device, shapes: &[(i64, Kind)], budget: u64, loads: bool, actio
     assert_eq!(runtime.report().memory.held_bytes, 0);
 }
 
-on_each_device!(any_history_gives_the_same_bits_within_the_budget);
-fn any_history_gives_the_same_bits_within_the_budget(device: Device) {
-    let config = ProptestConfig {
-        cases: std::env::var("PROPTEST_CASES").map_or(200, |cases| cases.parse().unwrap()),
+/// The same cases on every run, and more if `PROPTEST_CASES` says so.
+pub fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases: std::env::var("PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap()),
         rng_seed: prop::test_runner::RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
-    };
+    }
+}
+
+on_each_device!(any_history_gives_the_same_bits_within_the_budget);
+fn any_history_gives_the_same_bits_within_the_budget(device: Device) {
     let rows = prop_oneof![20 => 1..300_i64, 3 => 4000..7000_i64];
     let shapes =
         prop::collection::vec((rows, prop::sample::select(&[Kind::Float, Kind::BFloat16, Kind::Double])), 1..9);
     let budget = prop_oneof![3 => 1..120_000_u64, 1 => 400_000..1_200_000_u64];
     flextensor::__private::poison_evicted_memory();
-    proptest!(config, |(shapes in shapes, budget in budget, loads in any::<bool>(), actions in prop::collection::vec(action(), 1..30))| {
+    proptest!(seeded(200), |(shapes in shapes, budget in budget, loads in any::<bool>(), actions in prop::collection::vec(action(), 1..30))| {
         check(device, &shapes, budget, loads, &actions);
     });
 }

@@ -1,9 +1,11 @@
 //! Blocks: stretches of code that say which weights they are about to use.
 
 use super::{Found, Offloadable, Visitor};
-use crate::engine::Engine;
+use crate::engine::{Engine, View};
+use crate::torch::Facts;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use tch::Tensor;
 
 /// Announces the weights of some modules, in their order, until it is dropped. Reports show their times under its name.
 ///
@@ -37,7 +39,7 @@ impl Block {
                     if is_wanted && std::ptr::eq(engine, &**keeper.get_or_insert_with(|| engine.share())) {
                         // Choices are marked all at once, and there may be very many.
                         is_known = are_choices && ids.is_empty() && engine.is_on_demand(id);
-                        ids.extend((!is_known).then_some(id));
+                        ids.extend((!is_known).then(|| View { weight: id, start: start_of_part(tensor) }));
                     }
                 };
                 Engine::with(tensor, note);
@@ -52,6 +54,11 @@ impl Block {
             }),
         )
     }
+}
+
+fn start_of_part(tensor: &Tensor) -> Option<usize> {
+    let facts = Facts::of(tensor).filter(|facts| tensor.numel() * facts.item_bytes < facts.storage_bytes)?;
+    Some(facts.offset * facts.item_bytes)
 }
 
 impl Drop for Block {

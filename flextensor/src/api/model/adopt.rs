@@ -213,10 +213,18 @@ fn label<'h>(holding: &'h Holding, groups: &mut FxHashMap<&'h str, u32>) -> Labe
         name: name.to_owned(),
         is_hidden: holding.is_unnamed || fields.peek().is_none(),
         // What has no name may be only what autograd has saved.
-        is_cold: holding.is_unnamed || (fields.peek().is_some() && fields.all(|(at, _)| at.by_rows)),
+        is_cold: holding.is_unnamed
+            || is_stack(&holding.views[0])
+            || (fields.peek().is_some() && fields.all(|(at, _)| at.by_rows)),
         on_demand: holding.places.iter().any(|(at, _)| at.on_demand),
         group: is_in_layer.then(|| *groups.entry(module).or_insert(next_group)),
         ..Label::default()
     };
     label.with_elements(holding.bytes, kind)
+}
+
+/// Whether a tensor is probably a stack of matrices, of which operators take one at a time. A convolution's last
+/// dimension is short.
+fn is_stack(tensor: &Tensor) -> bool {
+    matches!(tensor.size()[..], [count, rows, columns] if count >= 4 && columns >= 64 && rows * columns >= 32 << 10)
 }

@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 use crate::planner::{Link, Unpacking};
 use crate::residency::Size;
 use crate::sources::{
-    Arena, Block, DataFile, Extent, Form, Home, HostBytes, Memory, PAGE, Pool, Span, Spill, TINY, Turn, trim_heap,
+    Arena, Block, DataFile, Extent, Form, Home, HostBytes, Memory, PAGE, Paged, Pool, Span, Spill, TINY, Turn, Usage,
+    copy_of, trim_heap,
 };
 use crate::sync::Mutex;
 use crate::torch::{self, Rows};
@@ -164,7 +165,7 @@ impl Device for Cpu {
             match to {
                 Destination::New => Some(self.spill.write_from(from)?),
                 Destination::Existing(Home::File(extent), bytes) => {
-                    self.spill.rewrite(extent, from, bytes)?.then(|| extent.clone())
+                    self.spill.rewrite(extent, from.len, bytes, &mut copy_of(from))?.then(|| extent.clone())
                 }
                 Destination::Existing(..) => None,
                 Destination::Remapped(buffer) => {
@@ -186,6 +187,22 @@ impl Device for Cpu {
             }
             _ => None,
         })
+    }
+
+    fn map(&self, raw: &Arc<Form>, usage: Usage) -> Result<Option<Address>> {
+        Ok(match raw.raw_home() {
+            Home::Memory(memory) => Some((HostBytes::span(&*memory).address, Some(Box::new(memory)))),
+            Home::File(extent) => {
+                Paged::new(&extent, raw.len, usage)?.map(|it| (it.address(), Some(Box::new(it) as _)))
+            }
+        })
+    }
+
+    fn writable_home(&self, raw: &Form) -> Result<Home> {
+        match raw.raw_home() {
+            Home::File(extent) if Spill::can_rewrite(&extent) => Ok(Home::File(extent)),
+            home => self.spill.copy(&home, raw.len),
+        }
     }
 
     unsafe fn gather(&self, table: Home, rows: Rows) -> Result<()> {

@@ -228,6 +228,10 @@ impl HostBytes for Pinned {
     fn mapped(&self) -> Option<usize> {
         self.mapped.get().copied().filter(|address| *address != 0)
     }
+
+    fn is_shared(&self) -> bool {
+        self.memory.is_shared()
+    }
 }
 
 impl Drop for Pinned {

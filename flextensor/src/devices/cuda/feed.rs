@@ -200,6 +200,7 @@ impl Feed {
         let memory = Pinned::new(&self.stream().context, len)?;
         // SAFETY: the memory is new.
         fill(unsafe { memory.span().as_mut() })?;
+        self.shared.lock(&memory);
         Ok(Some(Home::Memory(Arc::new(memory))))
     }
 

@@ -19,11 +19,12 @@ use crate::codec::{self, Isa, Layout, Shape};
 use crate::error::{Error, Result};
 use crate::planner::{Link, Unpacking};
 use crate::residency::Size;
-use crate::sources::{Form, Home, HostBytes, Span, Spill};
+use crate::sources::{Fill, Form, Home, HostBytes, Span, Spill, Usage};
 use crate::torch::Rows;
 use cudarc::driver::result;
 use driver::{CopyStream, failed};
 use feed::{Feed, Upload};
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 use unpack::Kernels;
@@ -57,9 +58,12 @@ pub struct Cuda {
 
 /// The allocator knows only of its own stream, so the memory goes back to it when all streams are idle.
 struct Allocation {
+    _wait: Wait,
     buffer: Box<dyn Buffer>,
-    context: Arc<Context>,
 }
+
+/// Waits for all streams when it is dropped.
+struct Wait(Arc<Context>);
 
 impl Buffer for Allocation {
     fn span(&self) -> Span {
@@ -67,9 +71,9 @@ impl Buffer for Allocation {
     }
 }
 
-impl Drop for Allocation {
+impl Drop for Wait {
     fn drop(&mut self) {
-        let _ = self.context.synchronize();
+        let _ = self.0.synchronize();
     }
 }
 
@@ -104,6 +108,11 @@ impl Cuda {
         let _entered = self.context.enter()?;
         // SAFETY: by the contract.
         unsafe { result::memcpy_dtoh_sync(out, from as u64) }.map_err(failed("copy a weight to the host"))
+    }
+
+    /// In host memory if the host budget has room, and else in the spill file.
+    fn new_home(&self, len: usize, fill: Fill) -> Result<Home> {
+        self.feed.home(len, |out| fill(0, out))?.map_or_else(|| self.spill.write(len, fill).map(Home::File), Ok)
     }
 
     /// Unpacks `raw`'s packed form `runs` times, fails unless that gives `raw`, and returns the seconds of a run.
@@ -206,7 +215,7 @@ impl Device for Cuda {
                 buffer
             }
         };
-        Ok(Box::new(Allocation { buffer, context: self.context.clone() }))
+        Ok(Box::new(Allocation { _wait: Wait(self.context.clone()), buffer }))
     }
 
     unsafe fn fetch(&self, fetch: Fetch) -> Result<Begun> {
@@ -217,20 +226,41 @@ impl Device for Cuda {
     }
 
     unsafe fn spill(&self, from: Span, to: Destination) -> Result<Option<Home>> {
-        let Destination::New = to else { return Ok(None) };
         self.context.synchronize()?;
         // SAFETY: by the contract, and the GPU is idle.
-        let download =
+        let mut download =
             |start: usize, out: &mut [u8]| unsafe { self.download(from.part(start, out.len()).address, out) };
-        match self.feed.home(from.len, |out| download(0, out))? {
-            None => self.spill.write(from.len, &mut { download }).map(|extent| Some(Home::File(extent))),
-            home => Ok(home),
+        match to {
+            Destination::New => self.new_home(from.len, &mut download).map(Some),
+            Destination::Existing(home @ Home::File(extent), bytes) => {
+                Ok(self.spill.rewrite(extent, from.len, bytes, &mut download)?.then(|| home.clone()))
+            }
+            Destination::Existing(home @ Home::Memory(memory), bytes) if !memory.is_shared() => {
+                let part = |run: &Range<usize>| HostBytes::span(&**memory).part(run.start, run.len());
+                // SAFETY: no other process has the memory, and no other operator needs these bytes.
+                bytes.runs().try_for_each(|run| download(run.start, unsafe { part(&run).as_mut() }))?;
+                Ok(Some(home.clone()))
+            }
+            _ => Ok(None),
         }
     }
 
     fn address_of(&self, raw: &Arc<Form>, insists: bool) -> Result<Option<Address>> {
         let address = if insists { self.feed.mapped(raw)? } else { None };
         Ok(address.map(|address| (address, Some(Box::new(raw.mirror.lock().clone()) as _))))
+    }
+
+    fn map(&self, raw: &Arc<Form>, usage: Usage) -> Result<Option<Address>> {
+        let wait = usage.is_written.then(|| Wait(self.context.clone()));
+        Ok(self.address_of(raw, true)?.map(|(address, mirror)| (address, Some(Box::new((wait, mirror)) as _))))
+    }
+
+    fn writable_home(&self, raw: &Form) -> Result<Home> {
+        match raw.raw_home() {
+            Home::File(extent) if Spill::can_rewrite(&extent) => Ok(Home::File(extent)),
+            Home::Memory(memory) if !memory.is_shared() => Ok(Home::Memory(memory)),
+            home => self.new_home(raw.len, &mut |start, out| home.read(start, out)),
+        }
     }
 
     unsafe fn gather(&self, table: Home, rows: Rows) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The threads that run operators. Each has a predictor, a prefetch window and a recorder of its own.
 
+mod convoy;
 mod recorder;
 
 pub use recorder::{Ended, Recorder, Trace};
@@ -10,8 +11,8 @@ use super::transfers::Preparation;
 use crate::devices::Stamp;
 use crate::residency::{BufferPool, Expected, RangeId, Window};
 use crate::sync::{self, ThreadToken};
+use convoy::{Member, Status};
 use rustc_hash::FxHashSet;
-use std::any::Any;
 
 /// A caller in the middle of a pass is taken to have stopped when each other could have run this many operators since.
 const STALE_OPERATORS: u64 = 64;
@@ -33,8 +34,11 @@ pub struct Caller {
     retained: Vec<RangeId>,
     /// Ranges that a chunked operation will use again. They count as used once.
     chunked: FxHashSet<RangeId>,
-    /// What keeps tables readable in host memory for its lookups.
-    pub loans: Vec<Option<Box<dyn Any + Send>>>,
+    /// The announcement of pieces that should follow the latest.
+    followers: Option<u64>,
+    /// The weight of which its latest operators have each needed a part, and what those would have cost to move.
+    pub scan: Option<(RangeId, usize)>,
+    member: Member,
 }
 
 #[derive(Default)]
@@ -98,7 +102,8 @@ impl Callers {
         self.all.get(self.latest)?.recorder.current()
     }
 
-    pub fn enter_operator(&mut self, at: usize) {
+    pub fn enter_operator(&mut self, at: usize, pool: &mut BufferPool) {
+        self.all[at].stop_awaiting(pool);
         (self.all[at].depth, self.operators) = (self.all[at].depth + 1, self.operators + 1);
     }
 
@@ -132,7 +137,7 @@ impl Callers {
     pub fn observe(
         &mut self,
         at: usize,
-        ids: impl Iterator<Item = RangeId>,
+        ids: &[RangeId],
         catalog: &mut Catalog,
         pool: &mut BufferPool,
         boundary: &mut Option<Option<Ended>>,
@@ -141,8 +146,12 @@ impl Callers {
         self.all[at].last_seen = self.begun;
         // What a caller that has stopped was going to use must not keep the ring from the others.
         let stale = self.begun.saturating_sub(STALE_OPERATORS * self.all.len() as u64);
-        for other in self.all.iter_mut().filter(|it| it.last_seen != self.begun && it.depth == 0) {
-            if other.last_seen < stale || other.is_between_passes() {
+        for other in self.all.iter_mut().filter(|other| other.member.status == Status::Idle) {
+            let has_stopped = match other.recorder.has_used_lately(ids[0]) {
+                true => other.is_between_passes() && !other.is_expected_back(),
+                false => other.is_between_passes() || other.last_seen < stale,
+            };
+            if has_stopped || other.thread.has_ended() {
                 other.rest(pool);
             }
         }
@@ -169,13 +178,14 @@ impl Caller {
     }
 
     fn rest(&mut self, pool: &mut BufferPool) {
+        self.member.status = Status::Resting;
         self.window.reset(pool);
         self.retained.drain(..).for_each(|id| pool.unwant(id));
     }
 
     fn observe(
         &mut self,
-        ids: impl Iterator<Item = RangeId>,
+        ids: &[RangeId],
         catalog: &mut Catalog,
         pool: &mut BufferPool,
         boundary: &mut Option<Option<Ended>>,
@@ -189,7 +199,7 @@ impl Caller {
         while let Some(id) = self.retained.pop() {
             pool.unwant(id);
         }
-        for id in ids {
+        for &id in ids {
             self.latest.push(id);
             let is_repeat = self.previous.contains(&id);
             if pool.ring_bytes() > 0 && self.predictor.expects_reuse(id, is_repeat, weights) {
@@ -216,7 +226,24 @@ impl Caller {
                 } else if !is_unordered || was_announced {
                     self.window.reset(pool);
                 }
+                if self.followers.is_some() || !weight.is_whole() {
+                    self.expect_followers(id, catalog, pool);
+                }
             }
+        }
+    }
+
+    /// An expert's other matrices may lie in other stacks, and can be fetched as soon as its first has been asked for.
+    #[cold]
+    fn expect_followers(&mut self, id: RangeId, catalog: &mut Catalog, pool: &mut BufferPool) {
+        self.followers.take().into_iter().for_each(|entry| self.leave_block(entry, pool));
+        let mut followers = catalog.note_piece(id, self.previous.last().copied());
+        if followers.first().is_some_and(|&next| !self.predictor.is_announced(next)) {
+            self.followers = self.predictor.announce(followers.iter().map(|&id| (id, true)));
+            self.window.reset(pool);
+            followers.insert(0, catalog[id].chosen_with.unwrap_or(id));
+            catalog.note_choice(&followers);
+            self.window.note_choice(pool, &followers);
         }
     }
 
@@ -228,20 +255,23 @@ impl Caller {
     }
 
     #[inline]
-    pub fn prefetch(&mut self, catalog: &Catalog, pool: &mut BufferPool) {
+    fn prefetch(&mut self, catalog: &Catalog, pool: &mut BufferPool, may_fetch: bool) {
         let upcoming = |ahead| {
             let (id, evidence) = self.predictor.upcoming(ahead)?;
             let weight = catalog.get(id).filter(|weight| match evidence {
+                _ if weight.is_in_place => false,
                 Evidence::Announced => true,
-                Evidence::Repeated => !weight.label.on_demand && !weight.label.is_cold,
+                Evidence::Repeated => !weight.label.on_demand && weight.label.is_needed_whole(),
                 Evidence::Doubted => false,
             });
             let expect = |it: &super::catalog::Weight| (Some(id), it.label.on_demand, it.follows_choice);
             let (id, is_chosen, follows_choice) = weight.map(expect).unwrap_or_default();
             Some(Expected { id, is_chosen, follows_choice })
         };
-        if !self.is_at_rest(pool) {
-            self.window.fill(pool, upcoming);
+        match self.is_at_rest(pool) {
+            true => {}
+            false if may_fetch => self.window.fill(pool, upcoming),
+            false => self.window.follow(pool, upcoming),
         }
     }
 
@@ -269,7 +299,8 @@ impl Caller {
             self.window.note_choice(pool, ids);
         }
         let labels = ids.iter().map(|&id| (id, &catalog[id].label));
-        let news = labels.filter(|(_, label)| !label.is_cold && if label.on_demand { is_chosen } else { !is_sure });
+        let news =
+            labels.filter(|(_, label)| label.is_needed_whole() && if label.on_demand { is_chosen } else { !is_sure });
         self.predictor.announce(news.map(|(id, label)| (id, label.on_demand))).inspect(|_| self.window.reset(pool))
     }
 

@@ -80,6 +80,16 @@ impl Recorder {
         self.anchor.map(|(id, _)| id)
     }
 
+    /// When the pass under way began.
+    pub fn began(&self) -> Instant {
+        self.trace.began
+    }
+
+    /// Whether this pass or the one before has used a weight.
+    pub fn has_used_lately(&self, id: RangeId) -> bool {
+        self.repeats.get(id).is_some_and(|(pass, _)| self.pass.wrapping_sub(*pass) <= 1)
+    }
+
     /// The next use begins a pass, and the one under way is forgotten.
     pub fn restart(&mut self) {
         (self.anchor, self.is_timing, self.trace.visits) = (None, false, Vec::new());

@@ -1,16 +1,22 @@
 //! What exists: models, their weights, and each weight's home and forms. It never knows what is on the device.
 
+mod aliases;
+mod extracts;
 mod label;
+mod pieces;
 #[cfg(test)]
 mod tests;
 
+pub use extracts::Extract;
 pub use label::Label;
+pub use pieces::SMALLEST_PIECE;
 
 use crate::codec::Layout;
 use crate::planner::Placement;
 use crate::residency::RangeId;
 use crate::sources::{Form, Home};
 use crate::torch::Access;
+use pieces::Pieces;
 use slotmap::SlotMap;
 use std::sync::Arc;
 
@@ -23,14 +29,46 @@ slotmap::new_key_type!(
 
 pub struct Model {
     pub name: String,
-    /// How many of its weights are left.
+    /// How many of its weights and pieces are left, and how many of those are aliases.
     weights: usize,
+    aliases: usize,
 }
 
-/// One storage, however many tensors view it. Only the catalog changes it.
+/// What an id stands for.
+#[derive(Default)]
+pub enum Role {
+    /// A storage, however many tensors view it.
+    #[default]
+    Whole,
+    /// A storage whose operators read another's ranges.
+    Alias(RangeId),
+    /// Some of a storage's bytes, from `start` on.
+    Piece {
+        of: RangeId,
+        start: usize,
+    },
+    Extract(Box<Extract>),
+}
+
+/// The other ids that stand for a storage's bytes.
+#[derive(Default)]
+pub struct Relatives {
+    pub aliases: Vec<RangeId>,
+    pub pieces: Pieces,
+    /// Each with whether an operator has taken it.
+    extracts: Vec<(RangeId, bool)>,
+}
+
+/// A storage, or a part of one. Only the catalog changes it.
 #[derive(Default)]
 pub struct Weight {
     pub label: Label,
+    pub role: Role,
+    relatives: Option<Box<Relatives>>,
+    /// The budget has no room for it, so operators that need all of it use it in its home.
+    pub is_in_place: bool,
+    /// That has been tried, and the device could not.
+    pub cannot_stay_in_place: bool,
     /// `None` for a managed tensor, which came outside any model.
     pub model: Option<ModelId>,
     /// Its bytes as its home has them. `None` while the device has the only copy.
@@ -48,9 +86,50 @@ pub struct Weight {
     /// Users' requests to keep it resident.
     pub resident_requests: u32,
     uses: u8,
+    /// Operators that have needed only a part of it.
+    pub partial_uses: u8,
 }
 
 impl Weight {
+    pub fn is_whole(&self) -> bool {
+        matches!(self.role, Role::Whole)
+    }
+
+    /// Whether a plan decides where it lives.
+    pub fn is_planned(&self) -> bool {
+        matches!(self.role, Role::Whole | Role::Piece { .. })
+    }
+
+    /// Whether it is a storage that has no other ranges than its own, and shares none.
+    #[inline]
+    pub fn is_simple(&self) -> bool {
+        self.relatives.is_none() && self.is_whole() && !self.is_in_place
+    }
+
+    pub fn relatives(&self) -> &Relatives {
+        static NONE: Relatives = Relatives { aliases: Vec::new(), pieces: Pieces::NONE, extracts: Vec::new() };
+        self.relatives.as_deref().unwrap_or(&NONE)
+    }
+
+    fn relatives_mut(&mut self) -> &mut Relatives {
+        self.relatives.get_or_insert_default()
+    }
+
+    /// Its pieces and extracts.
+    pub fn parts(&self) -> impl Iterator<Item = RangeId> {
+        self.relatives().pieces.ids().chain(self.relatives().extracts.iter().map(|(id, _)| *id))
+    }
+
+    /// Where its first byte is in its storage.
+    #[inline]
+    pub fn start(&self) -> usize {
+        match &self.role {
+            Role::Whole | Role::Alias(_) => 0,
+            Role::Piece { start, .. } => *start,
+            Role::Extract(extract) => extract.bytes().start,
+        }
+    }
+
     /// A managed tensor that may well be gone by the next pass.
     pub fn is_transient(&self) -> bool {
         self.model.is_none() && self.uses < LASTING_USES
@@ -61,11 +140,6 @@ impl Weight {
         self.raw.as_ref().is_some_and(|raw| raw.shared_pages().is_some())
     }
 
-    /// Where it must live.
-    pub fn placement(&self) -> Option<Placement> {
-        if self.resident_requests > 0 { Some(Placement::Resident) } else { self.label.fixed }
-    }
-
     pub fn form(&self, is_packed: bool) -> Option<&Arc<Form>> {
         if is_packed { self.packed.as_ref() } else { self.raw.as_ref() }
     }
@@ -74,9 +148,13 @@ impl Weight {
         self.form(is_packed).map_or(self.label.len, |form| form.len)
     }
 
+    pub fn is_worth_packing(&self) -> bool {
+        self.is_planned() && !self.label.is_cold && !self.is_in_place && self.relatives().pieces.is_empty()
+    }
+
     /// Its layout and raw form, if it could be packed and has not been tried.
     pub fn packable(&self) -> Option<(Layout, &Arc<Form>)> {
-        self.label.layout.filter(|_| !self.label.is_cold && self.packed.is_none()).zip(self.raw.as_ref())
+        self.label.layout.filter(|_| self.is_worth_packing() && self.packed.is_none()).zip(self.raw.as_ref())
     }
 }
 
@@ -85,6 +163,7 @@ pub struct Catalog {
     weights: SlotMap<RangeId, Weight>,
     models: SlotMap<ModelId, Model>,
     has_on_demand: bool,
+    generation: u64,
 }
 
 impl std::ops::Index<RangeId> for Catalog {
@@ -100,7 +179,7 @@ impl Catalog {
     pub fn add_model(&mut self, name: &str) -> ModelId {
         let mut names = [name.to_owned()].into_iter().chain((2..).map(|number| format!("{name} #{number}")));
         let name = names.find(|name| self.models.values().all(|model| model.name != *name)).unwrap_or_default();
-        self.models.insert(Model { name, weights: 0 })
+        self.models.insert(Model { name, weights: 0, aliases: 0 })
     }
 
     pub fn add(&mut self, mut label: Label, model: Option<ModelId>, home: Option<Home>) -> RangeId {
@@ -115,6 +194,7 @@ impl Catalog {
 
     pub fn remove(&mut self, id: RangeId) -> Option<Weight> {
         let weight = self.weights.remove(id)?;
+        self.generation += 1;
         if let Some(model) = weight.model {
             self.models[model].weights -= 1;
             self.models.retain(|other, kept| other != model || kept.weights > 0);
@@ -136,6 +216,38 @@ impl Catalog {
 
     pub fn models(&self) -> &SlotMap<ModelId, Model> {
         &self.models
+    }
+
+    /// How many models have weights of their own.
+    pub fn distinct_models(&self) -> usize {
+        self.models.values().filter(|model| model.weights > model.aliases).count()
+    }
+
+    /// Changes whenever the range for some access may have become another.
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Where a weight must live.
+    pub fn placement(&self, id: RangeId) -> Option<Placement> {
+        let weight = &self.weights[id];
+        let mut sharers = weight.relatives().aliases.iter().chain([&id]);
+        if !weight.is_planned() || !weight.relatives().pieces.is_empty() {
+            Some(Placement::Streamed)
+        } else if sharers.any(|&id| self.weights[id].resident_requests > 0) {
+            Some(Placement::Resident)
+        } else {
+            weight.label.fixed
+        }
+    }
+
+    pub fn set_in_place(&mut self, id: RangeId, is_in_place: bool) {
+        self.generation += u64::from(std::mem::replace(&mut self.weights[id].is_in_place, is_in_place) != is_in_place);
+    }
+
+    pub fn note_failure_in_place(&mut self, id: RangeId) {
+        self.weights[id].cannot_stay_in_place = true;
+        self.set_in_place(id, false);
     }
 
     pub fn has_on_demand(&self) -> bool {
@@ -170,7 +282,7 @@ impl Catalog {
     }
 
     pub fn set_cold(&mut self, id: RangeId, is_cold: bool) {
-        self.weights[id].label.is_cold = is_cold;
+        self.weights.get_mut(id).into_iter().for_each(|weight| weight.label.is_cold = is_cold);
     }
 
     pub fn request_resident(&mut self, id: RangeId, change: i32) {
@@ -178,14 +290,21 @@ impl Catalog {
         requests.into_iter().for_each(|requests| *requests = requests.saturating_add_signed(change));
     }
 
-    /// Notes what an operator is about to do with a weight. A weight that changes is not worth packing.
-    pub fn note_access(&mut self, access: &Access) {
-        let weight = &mut self.weights[access.id];
+    /// Notes what an operator is about to do with a weight. A weight that changes is not worth packing. Says whether it is trained for the first time.
+    #[inline]
+    pub fn note_access(&mut self, id: RangeId, access: &Access) -> bool {
+        let weight = &mut self.weights[id];
         weight.label.takes_any_alignment &= access.takes_any_alignment;
-        weight.prefers_resident |= access.trains;
         if access.written.is_some() {
             (weight.label.layout, weight.is_written) = (None, true);
         }
+        access.trains && !std::mem::replace(&mut weight.prefers_resident, true)
+    }
+
+    /// Notes that an operator needs only a little of a weight.
+    pub fn note_partial_use(&mut self, id: RangeId) {
+        let weight = &mut self.weights[id];
+        (weight.label.is_used_in_part, weight.partial_uses) = (true, weight.partial_uses.saturating_add(1));
     }
 
     /// Takes the packed form of a weight that is being written.
@@ -194,7 +313,9 @@ impl Catalog {
     }
 
     pub fn mark_on_demand(&mut self, id: RangeId) {
-        (self.weights[id].label.on_demand, self.has_on_demand) = (true, true);
+        let all: Vec<_> = self.weights[id].relatives().pieces.ids().chain([id]).collect();
+        all.into_iter().for_each(|id| self.weights[id].label.on_demand = true);
+        self.has_on_demand = true;
     }
 
     /// A block has announced these weights as chosen together.
@@ -202,13 +323,13 @@ impl Catalog {
         ids.iter().for_each(|&id| self.weights[id].chosen_with = Some(ids[0]));
     }
 
-    /// Notes a use of all of a weight, which may follow that of one on demand. Says whether it was cold.
+    /// Notes a use of all of a weight, which may follow that of one on demand. Says whether it was not expected whole.
     pub fn note_use(&mut self, id: RangeId, follows_choice: bool) -> bool {
         let weight = &mut self.weights[id];
         weight.uses = weight.uses.saturating_add(1);
         weight.chosen_with = weight.chosen_with.or(weight.label.on_demand.then_some(id));
         weight.follows_choice |= follows_choice && !weight.label.on_demand;
-        std::mem::take(&mut weight.label.is_cold)
+        std::mem::take(&mut weight.label.is_cold) | std::mem::take(&mut weight.label.is_used_in_part)
     }
 
     /// Files weights under a block, which goes by the path that they share, unless they are under a smaller one.

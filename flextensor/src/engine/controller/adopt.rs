@@ -6,6 +6,7 @@ use crate::engine::transfers::{Locked, Transfers};
 use crate::error::Result;
 use crate::planner::{Placement, Plan};
 use crate::residency::{Choice, RangeId, Urgency};
+use rustc_hash::FxHashSet;
 use slotmap::SecondaryMap;
 use std::sync::Arc;
 
@@ -15,17 +16,23 @@ impl Controller {
     pub(super) fn adopt(&self, _: &Planning, ids: &[RangeId], plan: &Plan, budget: u64) -> Result<bool> {
         let held = self.shared.meter.held();
         let is_adopted = self.shared.lock().pause_operators(|state| match self.choices(state, ids, plan, budget) {
-            Some(choices) => self.follow(state, &choices, plan, budget).map(|()| true),
+            Some(choices) => self.follow(state, &choices, (ids, plan), budget).map(|()| true),
             None => Ok(false),
         })?;
         if self.shared.meter.held() < held || plan.ring > 0 {
             self.device().trim(true);
         }
+        let name = |&item: &usize| Some(self.shared.lock().catalog.get(ids[item])?.label.name.clone());
+        if let Some(name) = plan.in_place.first().and_then(name) {
+            self.note(format!(
+                "the budget has no room for all of `{name}`, so operators read it in place, which is slower"
+            ));
+        }
         let count = |wanted: fn(&Choice) -> bool| plan.choices.iter().filter(|choice| wanted(choice)).count();
         let (resident, packed) = (count(|choice| choice.resident), count(|choice| choice.packed));
         tracing::debug!(resident, packed, plan.ring, plan.peak, plan.cost.seconds, is_adopted, "following a new plan");
         let knowledge = &mut self.knowledge.lock();
-        knowledge.plans += u64::from(is_adopted);
+        (knowledge.plans, knowledge.trial) = (knowledge.plans + u64::from(is_adopted), None);
         knowledge.schedule.begin_plan();
         Ok(is_adopted)
     }
@@ -40,14 +47,22 @@ impl Controller {
     ) -> Option<SecondaryMap<RangeId, Choice>> {
         let planned: SecondaryMap<_, _> = ids.iter().copied().zip(plan.choices.iter().copied()).collect();
         let mut spare = budget.saturating_sub(plan.peak);
-        let known = state.catalog.iter().filter_map(|(id, weight)| Some((id, weight, state.pool.choice(id)?)));
+        let known = state
+            .catalog
+            .iter()
+            .filter(|(_, it)| it.is_planned())
+            .filter_map(|(id, weight)| Some((id, weight, state.pool.choice(id)?)));
         let choices = known.map(|(id, weight, now)| {
             let choice = planned.get(id).copied().unwrap_or_else(|| {
                 let left = spare.checked_sub((self.device().traits().size)(weight.label.len).kept);
                 Choice { resident: left.filter(|_| now.resident).map(|left| spare = left).is_some(), packed: false }
             });
             let is_spoilt = choice.packed && weight.label.layout.and(weight.packed.as_ref()).is_none();
-            (!is_spoilt && (choice.resident || weight.placement() != Some(Placement::Resident))).then_some((id, choice))
+            let is_misplaced = match state.catalog.placement(id) {
+                Some(Placement::Resident) => !choice.resident,
+                _ => choice.resident && !weight.relatives().pieces.is_empty(),
+            };
+            (!is_spoilt && !is_misplaced).then_some((id, choice))
         });
         choices.collect()
     }
@@ -56,7 +71,7 @@ impl Controller {
         &self,
         state: &mut Guard,
         choices: &SecondaryMap<RangeId, Choice>,
-        plan: &Plan,
+        (ids, plan): (&[RangeId], &Plan),
         budget: u64,
     ) -> Result<()> {
         let (traits, ring) = (self.device().traits(), plan.ring as usize);
@@ -72,10 +87,12 @@ impl Controller {
         let is_scattered = |id| ring > 0 && is_small(state, id) && slabs.place_of(id).is_none();
         let leaving =
             choices.iter().filter(|&(id, &choice)| state.pool.is_misplaced(id, choice, ring) || is_scattered(id));
-        let leaving: Vec<_> = leaving.map(|(id, _)| id).chain(regrouped.iter().copied()).collect();
+        let extracts = state.catalog.iter().map(|(id, _)| id).filter(|&id| state.catalog.extract(id).is_some());
+        let leaving: Vec<_> = leaving.map(|(id, _)| id).chain(regrouped.iter().copied()).chain(extracts).collect();
         leaving.into_iter().try_for_each(|id| state.evict(id))?;
 
         let (mut homeless, mut mirrors) = (Vec::new(), Vec::new());
+        let in_place: FxHashSet<_> = plan.in_place.iter().map(|&item| ids[item]).collect();
         for (id, &choice) in choices {
             let Some(weight) = state.catalog.get(id).filter(|_| state.pool.choice(id).is_some()) else { continue };
             // A mirror of a form that no longer streams would only take host memory.
@@ -85,7 +102,9 @@ impl Controller {
             let size = (traits.size)(weight.form_len(choice.packed));
             homeless.extend((is_small(state, id) && !state.pool.is_present(id)).then_some((id, size)));
             state.pool.assign(id, choice, size);
+            state.catalog.set_in_place(id, in_place.contains(&id));
         }
+        state.is_tight = choices.values().any(|choice| !choice.resident);
         state.limit = budget.saturating_sub(self.weight_bytes(&state.catalog).1);
         state.pool.resize_ring(ring);
         Transfers::resize(state, ring, plan.scratch as usize, &regrouped);
@@ -101,7 +120,9 @@ impl Controller {
         let mut state = self.shared.lock();
         state.wait_while(|state| state.is_closed(|| false));
         let ids = ids.map_or_else(|| state.catalog.iter().map(|(id, _)| id).collect(), <[_]>::to_vec);
-        let resident = ids.into_iter().filter(|&id| state.pool.choice(id).is_some_and(|choice| choice.resident));
+        let is_planned = |id| state.catalog.get(id).is_some_and(|weight| weight.is_planned());
+        let resident =
+            ids.into_iter().filter(|&id| is_planned(id) && state.pool.choice(id).is_some_and(|it| it.resident));
         let resident: Vec<_> = resident.map(|id| (id, state.catalog[id].label.len as u64)).collect();
         let due = resident
             .into_iter()

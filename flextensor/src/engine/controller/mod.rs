@@ -6,12 +6,14 @@ mod adopt;
 mod budget;
 mod models;
 mod packer;
+mod packing;
 mod planning;
 mod profiles;
 mod reports;
 mod schedule;
 mod sharing;
 mod snapshot;
+mod trial;
 mod worker;
 
 pub use budget::Limit;
@@ -25,7 +27,7 @@ use crate::devices::{Device, host_allocations_can_fail};
 use crate::error::Result;
 use crate::profile::Profile;
 use crate::residency::RangeId;
-use crate::sources::{Cache, HeapTrimmer};
+use crate::sources::{Cache, HeapTrimmer, Spill};
 use crate::sync::{Mutex, MutexGuard};
 use budget::Budget;
 use packer::Packer;
@@ -36,6 +38,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
+use trial::Trial;
 
 /// Milliseconds between looks at the device's free memory, under an automatic budget.
 const POLL_INTERVAL: u64 = 200;
@@ -49,6 +52,8 @@ pub struct Settings {
     pub profiling_iters: u32,
     pub packing: bool,
     pub cache: Option<Cache>,
+    /// Where packed forms may go without a cache.
+    pub spill: Option<Arc<Spill>>,
     pub profile_dir: Option<PathBuf>,
     pub profile_read_only: bool,
     pub sharing: Option<Sharing>,
@@ -62,11 +67,14 @@ pub struct Controller {
     knowledge: Mutex<Knowledge>,
     /// Lets one thread at a time change the plan. An operator takes it only if it cannot run under the plan in force.
     planning: Mutex<()>,
+    /// Held while passes are on their way into the profile, so that nobody finds them in neither place.
+    collecting: Mutex<()>,
     packer: Packer,
     is_elastic: AtomicBool,
     /// A review has been asked for, and the worker has not been woken for it.
     has_news: AtomicBool,
-    has_trained_weight: AtomicBool,
+    /// The plan must be made again when the pass under way ends.
+    needs_plan: AtomicBool,
     /// Milliseconds after the epoch at which free memory is next looked at, if ever.
     next_poll: AtomicU64,
 }
@@ -93,7 +101,10 @@ struct Knowledge {
     kept: SecondaryMap<ModelId, Kept>,
     trimmer: HeapTrimmer,
     notes: Vec<String>,
+    /// The plan in force, while it has yet to show that it beats the one before.
+    trial: Option<Trial>,
     plans: u64,
+    reverted_plans: u64,
     profiles_loaded: u64,
     segments_opened: usize,
 }
@@ -104,14 +115,15 @@ impl Controller {
         let knowledge = Knowledge { budget, schedule: Schedule::new(settings.profiling_iters), ..Knowledge::default() };
         let this = Self {
             shared: Shared::new(device, budget.bytes()),
-            packer: Packer::new(settings.packing, settings.cache.clone()),
+            packer: Packer::new(settings.packing, settings.cache.clone(), settings.spill.clone()),
             settings,
             epoch: Instant::now(),
             knowledge: Mutex::new(knowledge),
             planning: Mutex::default(),
+            collecting: Mutex::default(),
             is_elastic: false.into(),
             has_news: false.into(),
-            has_trained_weight: false.into(),
+            needs_plan: false.into(),
             next_poll: u64::MAX.into(),
         };
         this.note_limit(budget.limit());
@@ -156,9 +168,9 @@ impl Controller {
         self.has_news.store(true, Relaxed);
     }
 
-    /// An optimiser writes a weight that streams.
-    pub fn note_trained_weight(&self) {
-        self.has_trained_weight.store(true, Relaxed);
+    /// The plan in force was not made for the weights that there are now, or for what is done to them.
+    pub fn ask_for_plan(&self) {
+        self.needs_plan.store(true, Relaxed);
     }
 
     pub fn wants_timing(&self) -> bool {

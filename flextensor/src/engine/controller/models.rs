@@ -44,13 +44,20 @@ impl Controller {
         let (mut planning, mut state) = (self.planning.lock(), self.shared.lock());
         state.wait_while(|state| state.is_closed(|| false));
         let model = state.catalog.add_model(name);
-        for weight in weights {
-            let (group, id) = (weight.0.group, state.add(weight, Some(model), self.device()));
-            group.into_iter().for_each(|group| groups.entry(group).or_default().push(id));
-            new.1.push(id);
+        new.1 = weights.into_iter().map(|weight| state.add(weight, Some(model))).collect();
+        // Processes agree on a segment by all the weights of a model.
+        if self.settings.sharing.is_none() {
+            state.catalog.share_with_earlier(&new.1);
         }
-        let (ids, is_alone) = (&new.1, state.catalog.models().len() == 1);
+        let ids = &Vec::from_iter(new.1.iter().copied().filter(|&id| state.catalog[id].is_whole()));
+        for (id, group) in ids.iter().filter_map(|&id| Some((id, state.catalog[id].label.group?))) {
+            groups.entry(group).or_default().push(id);
+        }
+        let is_alone = state.catalog.distinct_models() == 1;
         drop(state);
+        if ids.is_empty() {
+            return Ok((std::mem::take(&mut new.1), false));
+        }
         let capacity = self.device().capacity()?;
         self.knowledge.lock().groups.extend(groups.into_values().filter(|group| group.len() > 1));
         self.knowledge.lock().budget.forget_working_memory(capacity);
@@ -72,7 +79,7 @@ impl Controller {
         drop(planning);
         let state = self.shared.lock();
         let is_due = |&id: &RangeId| {
-            is_profiled || progress.is_some() || state.catalog[id].placement() == Some(Placement::Resident)
+            is_profiled || progress.is_some() || state.catalog.placement(id) == Some(Placement::Resident)
         };
         let due: Vec<_> = ids.iter().copied().filter(is_due).collect();
         drop(state);
@@ -105,7 +112,7 @@ impl Controller {
         state.wait_while(|state| state.is_closed(|| false));
         let fits = are_warm && state.planned_bytes() + state.transfers.slabs().holes() + bytes <= state.limit;
         let add = |state: &mut Guard| {
-            new.1 = tensors.into_iter().map(|tensor| state.add(tensor, model, self.device())).collect();
+            new.1 = tensors.into_iter().map(|tensor| state.add(tensor, model)).collect();
             new.1.iter().try_fold(false, |needs_plan, &id| Ok(needs_plan | !self.place(state, id)?))
         };
         let needs_plan: Result<bool> = if fits { add(&mut state) } else { state.pause_operators(add) };
@@ -121,7 +128,7 @@ impl Controller {
         let (&Label { len, is_cold, fixed, .. }, size) = (&state.catalog[id].label, self.device().traits().size);
         let others = state.planned_bytes() - state.pool.resident_bytes() + state.transfers.slabs().holes();
         let State { pool, catalog, limit, .. } = &mut **state;
-        let may_stream = |id| catalog[id].model.is_none() && catalog[id].placement().is_none();
+        let may_stream = |id| catalog[id].model.is_none() && catalog.placement(id).is_none();
         match (!is_cold).then(|| pool.make_room(size(len).kept, limit.saturating_sub(others), may_stream)).flatten() {
             Some(victims) => {
                 for victim in victims {
@@ -171,11 +178,22 @@ impl Controller {
     fn hold_resident(&self, ids: &[RangeId], requests: i32) -> Result<()> {
         let planning = self.planning.lock();
         self.request_resident(ids, requests);
+        let (requested, mut state) = (ids, self.shared.lock());
+        let ids = &Vec::from_iter(ids.iter().map(|&id| state.catalog.canonical(id)));
+        for &id in ids {
+            let is_cut = |state: &Guard| state.catalog.get(id).is_some_and(|it| !it.relatives().pieces.is_empty());
+            if is_cut(&state) {
+                state.pause_operators(|state| is_cut(state).then(|| state.join(id)));
+            }
+        }
+        drop(state);
         let are_resident =
             ids.iter().all(|&id| self.shared.lock().pool.choice(id).is_none_or(|choice| choice.resident));
         let planned = if are_resident { Ok(0) } else { self.replan(&planning, None) };
         drop(planning);
-        planned.and_then(|_| self.load(Some(ids), &|_, _| {})).inspect_err(|_| self.request_resident(ids, -requests))
+        planned
+            .and_then(|_| self.load(Some(ids), &|_, _| {}))
+            .inspect_err(|_| self.request_resident(requested, -requests))
     }
 
     /// Keeps weights resident until as many calls of `let_stream`. After an error nothing has changed.
@@ -193,7 +211,9 @@ impl Controller {
         let model = self.shared.lock().catalog[id].model;
         model.into_iter().for_each(|model| self.save_profile_at_last(model));
         let mut state = self.shared.lock();
-        state.remove(id);
+        if state.remove(id) {
+            self.ask_for_plan();
+        }
         let (gone, is_last) =
             (model.filter(|&model| !state.catalog.models().contains_key(model)), state.catalog.models().is_empty());
         drop(state);

@@ -3,8 +3,9 @@
 use crate::codec::Layout;
 use crate::engine::state::Shared;
 use crate::residency::RangeId;
-use crate::sources::{self, Batch, Cache, Form, Job, Pool, Turn};
+use crate::sources::{self, Batch, Cache, Form, Job, Pool, Spill, Turn};
 use crate::sync::Mutex;
+use rustc_hash::FxHashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -14,15 +15,24 @@ type Outcomes = Arc<Mutex<Vec<(RangeId, Arc<Form>, Option<Arc<Form>>)>>>;
 pub struct Packer {
     pool: Pool,
     cache: Option<Cache>,
+    /// Where packed forms go without a cache, until writing there fails.
+    spill: Arc<Mutex<Option<Arc<Spill>>>>,
     is_on: AtomicBool,
     /// The jobs under way, the passes after which they are waited for, and what they have found.
     running: Mutex<Option<(Arc<Batch>, u64, Outcomes)>>,
 }
 
 impl Packer {
-    pub fn new(is_on: bool, cache: Option<Cache>) -> Self {
+    pub fn new(is_on: bool, cache: Option<Cache>, spill: Option<Arc<Spill>>) -> Self {
+        let spill = Arc::new(Mutex::new(spill.filter(|_| cache.is_none())));
         let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get() / 2).clamp(2, 8);
-        Self { pool: Pool::new("flextensor-pack", threads), cache, is_on: is_on.into(), running: Mutex::default() }
+        Self {
+            pool: Pool::new("flextensor-pack", threads),
+            cache,
+            spill,
+            is_on: is_on.into(),
+            running: Mutex::default(),
+        }
     }
 
     pub fn is_on(&self) -> bool {
@@ -37,15 +47,29 @@ impl Packer {
         self.running.lock().is_some()
     }
 
-    /// Starts on every weight that could be packed and has not been tried, for at most `patience` passes.
-    pub fn start(&self, shared: &Shared, patience: u64) {
+    /// Whether the spill file may take so many bytes of packed forms. They never take more than a quarter of what is free.
+    pub fn can_store(&self, bytes: u64) -> bool {
+        let spill = self.spill.lock().clone();
+        spill.is_some_and(|spill| bytes == 0 || spill.free_bytes().is_ok_and(|free| bytes <= free / 4))
+    }
+
+    /// Starts on every weight that could be packed and has not been tried, for at most `patience` passes. The forms of the
+    /// weights in `stored` go to the spill file.
+    pub fn start(&self, shared: &Shared, patience: u64, stored: &FxHashSet<RangeId>) {
         let (outcomes, state) = (Outcomes::default(), shared.lock());
         let jobs = state.catalog.iter().filter_map(|(id, weight)| {
-            let (layout, raw) = weight.packable()?;
-            let (raw, cache, outcomes) = (raw.clone(), self.cache.clone(), outcomes.clone());
+            let (is_stored, known) = (stored.contains(&id), weight.packed.clone());
+            let (layout, raw) =
+                weight.packable().or(weight.label.layout.zip(weight.raw.as_ref()).filter(|_| is_stored))?;
+            let (raw, cache, spill, outcomes) = (raw.clone(), self.cache.clone(), self.spill.clone(), outcomes.clone());
             Some(Box::new(move || {
                 // A weight that cannot be read stays raw, and the operator that needs it reports why.
-                let packed = sources::pack(&raw, layout, cache.as_ref()).ok().flatten();
+                let mut packed = known.or_else(|| sources::pack(&raw, layout, cache.as_ref()).ok().flatten());
+                let file = spill.lock().clone().filter(|_| is_stored);
+                if let Some((shape, file)) = packed.as_ref().and_then(|form| form.shape()).zip(file) {
+                    let stored = sources::store_packed(&raw, shape, &file);
+                    packed = stored.inspect_err(|_| *spill.lock() = None).ok().or(packed);
+                }
                 outcomes.lock().push((id, raw, packed));
                 Ok(())
             }) as Job)

@@ -1,25 +1,24 @@
 //! The occasions on which the plan changes, and whether a better one is worth changing to.
 
 use super::budget::Budget;
-use super::snapshot::Snapshot;
-use super::{Controller, Limit, Planning, packer};
+use super::packing::PACKING_RATE;
+use super::snapshot::{Forms, Snapshot};
+use super::trial::Trial;
+use super::{Controller, Knowledge, Limit, Planning};
 use crate::error::Result;
 use crate::planner::{self, Cost, Plan};
-use crate::profile::Period;
 use crate::residency::{Choice, RangeId};
 use std::time::Instant;
 
 /// A new plan must be predicted to save this share of the time; more if the order is irregular.
 const LEAST_GAIN: (f64, f64) = (0.03, 0.10);
-/// Bytes a second at which a weight is scanned or packed by all the threads that do so, roughly.
-const PACKING_RATE: f64 = 6e9;
 /// A stored profile or a warm-up is taken as a sign that this many passes will follow.
 const LASTING_PASSES: f64 = 1000.0;
 
 impl Controller {
     pub(super) fn snapshot_to_plan(&self) -> Snapshot {
         let period = self.knowledge.lock().profile.to_plan();
-        self.snapshot(&period, false)
+        self.snapshot(&period, Forms::Ready)
     }
 
     /// The budget that a limit comes to, or the limit in force, with so many more bytes of weights.
@@ -114,7 +113,9 @@ impl Controller {
             // Later plans need no room for a weight that has never had any.
             let state = &mut *self.shared.lock();
             for &id in ids.iter().filter(|&&id| state.pool.choice(id).is_some_and(|choice| !choice.resident)) {
-                state.catalog.set_cold(id, state.catalog[id].label.len > state.pool.ring_bytes());
+                state
+                    .catalog
+                    .set_cold(id, state.catalog.get(id).is_some_and(|it| it.label.len > state.pool.ring_bytes()));
             }
         })
     }
@@ -149,8 +150,13 @@ impl Controller {
 
     /// Changes to a better plan if that pays within `passes`, or else within the workload's expected life.
     pub(super) fn review(&self, planning: &Planning, passes: Option<f64>) -> Result<()> {
+        // The plan on trial gets its passes, unless those are not being timed.
+        let is_on_trial = |knowledge: &Knowledge| knowledge.trial.is_some() && knowledge.schedule.wants_timing();
+        if passes.is_none() && is_on_trial(&self.knowledge.lock()) {
+            return Ok(self.knowledge.lock().schedule.ask_for_review());
+        }
         let (began, period) = (Instant::now(), self.knowledge.lock().profile.to_plan());
-        let snapshot = self.snapshot(&period, false);
+        let snapshot = self.snapshot(&period, Forms::Ready);
         let is_plain = snapshot.choices().iter().all(|choice| choice.resident && !choice.packed);
         if is_plain && self.settings.max_slowdown.is_none() {
             return Ok(());
@@ -159,18 +165,41 @@ impl Controller {
         let passes = passes.unwrap_or_else(|| self.knowledge.lock().schedule.passes_to_come());
         let periods = period.lifetime.unwrap_or(passes / period.passes as f64);
         let Ok(mut plan) = self.plan(&snapshot, budget) else { return Ok(()) };
-        if self.settings.max_slowdown.is_none() && period.passes == 1 {
+        if self.settings.max_slowdown.is_none() && period.passes == 1 && plan.in_place.is_empty() {
             plan = planner::refine(&snapshot.workload, plan, budget);
         }
         let (now, share) = (snapshot.cost(), if period.passes > 1 { LEAST_GAIN.1 } else { LEAST_GAIN.0 });
         let is_better =
-            self.is_better(&snapshot, &plan, now, share * { self.knowledge.lock().schedule.gain_factor() }, periods);
+            self.is_better(&snapshot, &plan, now, { self.knowledge.lock().schedule.least_gain(share) }, periods);
         tracing::trace!(?now, best = ?plan.cost, link = snapshot.workload.link.rate, is_better, "reviewed the plan");
         if is_better && self.adopt(planning, &snapshot.ids, &plan, budget)? {
             self.shared.lock().callers.disturb_passes();
+            // Other changes are not made for speed.
+            if self.settings.max_slowdown.is_none() && snapshot.preferred.is_empty() {
+                let (before, promise) =
+                    ((snapshot.ids.clone(), snapshot.plan_in_force()), 1.0 - plan.cost.seconds / now.seconds);
+                self.knowledge.lock().trial = Trial::new(before, &period, promise, self.epoch.elapsed().as_secs_f64());
+            }
         }
         self.consider_packing(&period, &snapshot, budget, plan.cost.seconds.min(now.seconds), periods);
         self.knowledge.lock().schedule.end_review(began.elapsed(), is_better);
+        Ok(())
+    }
+
+    /// Goes back to the plan before if the one on trial has lost.
+    pub(super) fn end_trial(&self, planning: &Planning) -> Result<()> {
+        let mut knowledge = self.knowledge.lock();
+        let ended = knowledge.trial.take_if(|trial| trial.has_lost().is_some());
+        let Some(Trial { before: (ids, plan), promise, .. }) = ended.filter(|it| it.has_lost() == Some(true)) else {
+            return Ok(());
+        };
+        let budget = knowledge.budget.bytes();
+        knowledge.schedule.note_loss(promise);
+        drop(knowledge);
+        if plan.peak <= budget && self.adopt(planning, &ids, &plan, budget)? {
+            self.knowledge.lock().reverted_plans += 1;
+            self.shared.lock().callers.disturb_passes();
+        }
         Ok(())
     }
 
@@ -199,35 +228,6 @@ impl Controller {
             Some(allowed) if now.seconds <= allowed => plan.peak < snapshot.peak / 16 * 15,
             Some(allowed) if plan.cost.seconds <= allowed => true,
             _ => is_faster || is_thriftier,
-        }
-    }
-
-    /// Starts the packer if that would probably repay it. A period takes `seconds` without.
-    fn consider_packing(&self, period: &Period, ready: &Snapshot, budget: u64, seconds: f64, periods: f64) {
-        let bytes =
-            self.shared.lock().catalog.iter().filter_map(|(_, it)| Some(it.packable()?.1.len as f64)).sum::<f64>();
-        let is_bound = seconds >= ready.workload.compute_seconds() * (1.0 + LEAST_GAIN.1);
-        if !self.packer.is_on() || self.packer.is_busy() || bytes == 0.0 || !is_bound {
-            return;
-        }
-        packer::detect_widened(&self.shared);
-        let expected = planner::fastest(&self.snapshot(period, true).workload, budget);
-        let (gain, cost) = (
-            expected.map_or(0.0, |plan| seconds - plan.cost.seconds),
-            bytes / ready.workload.link.rate.min(PACKING_RATE),
-        );
-        if gain < seconds * LEAST_GAIN.1 || gain * periods < cost {
-            return;
-        }
-        // Packing from disk takes the same time from the passes whether it is quick or slow. So once the gain that they
-        // have missed is half of its cost, it gets the link to itself.
-        let patience = if self.device().traits().is_host { (cost / 2.0 / gain).ceil() as u64 } else { u64::MAX };
-        match self.device().unpacker() {
-            Ok(_) => self.packer.start(&self.shared, patience),
-            Err(error) => {
-                self.packer.turn_off();
-                self.note(format!("{error}; weights stay unpacked"));
-            }
         }
     }
 }

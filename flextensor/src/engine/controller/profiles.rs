@@ -108,13 +108,23 @@ impl Controller {
         let period = self.period_to_report({ self.knowledge.lock().profiles_loaded } == 0);
         let parts: Vec<_> = period.parts.iter().map(|part| (part.typical_uses(), part.count)).collect();
         let state = self.shared.lock();
+        // Pieces are left out, since a model that has just been loaded has none.
         let step = |&(id, compute): &(RangeId, f64)| {
-            Some((state.catalog.get(id).filter(|weight| weight.model == Some(model))?.label.name.clone(), compute))
+            Some((
+                state
+                    .catalog
+                    .get(id)
+                    .filter(|weight| weight.model == Some(model) && weight.is_whole())?
+                    .label
+                    .name
+                    .clone(),
+                compute,
+            ))
         };
         let parts = parts.iter().map(|(uses, count)| (uses.iter().filter_map(step).collect::<Vec<_>>(), *count));
         let parts: Vec<_> = parts.filter(|(steps, _)| !steps.is_empty()).collect();
         let (is_whole, is_pipeline) =
-            (state.catalog.models().contains_key(model), period.is_request || state.catalog.models().len() > 1);
+            (state.catalog.models().contains_key(model), period.is_request || state.catalog.distinct_models() > 1);
         drop(state);
         stored.passes_per_request =
             is_pipeline.then(|| parts.iter().map(|(_, count)| count).sum::<u32>() / period.passes as u32);

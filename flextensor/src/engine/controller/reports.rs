@@ -1,6 +1,6 @@
 //! Turns measurements and plans into reports, forecasts and timelines.
 
-use super::snapshot::Snapshot;
+use super::snapshot::{Forms, Snapshot};
 use super::{Controller, Limit};
 use crate::engine::catalog::{Catalog, ModelId, Weight};
 use crate::engine::state::State;
@@ -27,7 +27,7 @@ impl Controller {
     fn forecaster(&self, period: &Period) -> (Snapshot, impl Fn(&Snapshot, u64) -> Result<Forecast> + use<'_>) {
         self.probe_link();
         let is_measured = !period.parts.is_empty() || self.knowledge.lock().profiles_loaded > 0;
-        let (snapshot, passes) = (self.snapshot(period, true), period.passes as f64);
+        let (snapshot, passes) = (self.snapshot(period, Forms::Expected), period.passes as f64);
         let used: FxHashSet<_> = snapshot.workload.steps().map(|(step, _)| snapshot.ids[step.item]).collect();
         let catalog = &self.shared.lock().catalog;
         let models: FxHashSet<_> = used.into_iter().filter_map(|id| catalog.get(id)?.model).collect();
@@ -80,7 +80,7 @@ impl Controller {
         let _ = self.measure_working_memory();
         let (period, host) = (self.period_to_report(true), self.device().statistics());
         let typical = |part: fn(&Use) -> f64| period.total(part) / period.passes as f64;
-        let timing = (!period.parts.is_empty()).then(|| self.snapshot(&period, false)).map(|snapshot| Timing {
+        let timing = (!period.parts.is_empty()).then(|| self.snapshot(&period, Forms::Ready)).map(|snapshot| Timing {
             pass_seconds: typical(|used| used.wait + used.unpack + used.compute),
             compute_seconds: typical(|used| used.compute),
             unpack_seconds: typical(|used| used.unpack),
@@ -90,6 +90,7 @@ impl Controller {
         });
         let knowledge = self.knowledge.lock();
         let (budget, plans, profiles_loaded) = (knowledge.budget, knowledge.plans, knowledge.profiles_loaded);
+        let reverted_plans = knowledge.reverted_plans;
         let notes = knowledge.notes.iter().cloned().chain(host.notes).collect();
         drop(knowledge);
         let state = self.shared.lock();
@@ -101,8 +102,13 @@ impl Controller {
             host_bytes: host.host_bytes,
             ..memory(&state)
         };
-        let counters =
-            Counters { passes: state.callers.passes(), plans, profiles_loaded, ..state.transfers.counters() };
+        let counters = Counters {
+            passes: state.callers.passes(),
+            plans,
+            reverted_plans,
+            profiles_loaded,
+            ..state.transfers.counters()
+        };
         let (blocks, models) = shares(&state, &period, timing.map_or(1.0, |timing| timing.link_bytes_per_second));
         drop(state);
         // The first larger budget that would buy anything: a quarter of the weights more, or else room for all.
@@ -136,14 +142,16 @@ fn memory(State { catalog, pool, transfers, .. }: &State) -> Memory {
         scratch_bytes: transfers.scratch_bytes() as u64,
         ..Memory::default()
     };
-    for (id, weight) in catalog.iter() {
+    for (id, weight) in catalog.iter().filter(|(_, weight)| weight.is_planned()) {
         let (Choice { resident, packed }, len) = (pool.choice(id).unwrap_or_default(), weight.label.len as u64);
-        memory.weight_bytes += len;
+        memory.weight_bytes += len * u64::from(weight.is_whole());
         memory.resident_weight_bytes += len * u64::from(resident);
         memory.packed_weight_bytes += len * u64::from(packed);
-        memory.shared_weight_bytes += len * u64::from(weight.is_shared());
+        memory.shared_weight_bytes += len * u64::from(weight.is_shared() && weight.is_whole());
         memory.resident_bytes += weight.form_len(packed) as u64 * u64::from(resident && pool.is_present(id));
     }
+    // Pieces overlap by a few bytes.
+    memory.resident_weight_bytes = memory.resident_weight_bytes.min(memory.weight_bytes);
     memory
 }
 
@@ -190,8 +198,10 @@ fn model_shares(catalog: &Catalog, is_resident: impl Fn(RangeId) -> bool) -> Sec
     let new = |name: &str| ModelShare { name: name.into(), ..ModelShare::default() };
     let mut models: SecondaryMap<_, _> = catalog.models().iter().map(|(id, model)| (id, new(&model.name))).collect();
     for (id, weight, model) in catalog.iter().filter_map(|(id, weight)| Some((id, weight, weight.model?))) {
-        models[model].weight_bytes += weight.label.len as u64;
+        models[model].weight_bytes += weight.label.len as u64 * u64::from(weight.is_whole());
         models[model].resident_weight_bytes += weight.label.len as u64 * u64::from(is_resident(id));
     }
+    // A model that shares all of its weights is part of the one that came first.
+    models.retain(|_, model| model.weight_bytes > 0);
     models
 }

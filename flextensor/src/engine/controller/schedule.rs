@@ -1,5 +1,6 @@
 //! Decides which passes are timed, and when the plan is reviewed.
 
+use super::trial::TRIAL_PASSES;
 use crate::engine::callers::Ended;
 use crate::profile::{LONGEST_LOOP, Order, differ};
 use std::time::Duration;
@@ -32,6 +33,8 @@ struct Life {
     /// The count of passes at which the plan is next reviewed.
     next_review: u64,
     better_plans: u32,
+    /// The largest share of the time that a plan was to save, and did not.
+    broken_promise: f64,
 }
 
 impl Schedule {
@@ -71,7 +74,8 @@ impl Schedule {
     /// Times may seem new through noise, again and again. A new order is always worth a review.
     pub fn begin_workload(&mut self, order: Order) {
         self.free_reviews = self.free_reviews.max(u32::from(self.workload.order != order));
-        self.workload = Life { order, passes: 1, next_review: 1, better_plans: 0 };
+        let broken_promise = if self.workload.order == order { self.workload.broken_promise } else { 0.0 };
+        self.workload = Life { order, passes: 1, next_review: 1, better_plans: 0, broken_promise };
     }
 
     /// Reviews grow rarer as a workload lasts.
@@ -107,7 +111,7 @@ impl Schedule {
 
     /// The next passes show what a new plan costs.
     pub fn begin_plan(&mut self) {
-        self.timed_left = self.timed_left.max(self.passes_to_time.min(3));
+        self.timed_left = self.timed_left.max(self.passes_to_time.min(TRIAL_PASSES));
     }
 
     /// The passes that the workload probably has left.
@@ -115,10 +119,14 @@ impl Schedule {
         HORIZON * self.workload.passes as f64
     }
 
-    /// A factor on the gain that a plan must promise. Each better plan makes the next less credible, so that noise cannot
-    /// flip the plan.
-    pub fn gain_factor(&self) -> f64 {
-        f64::from(1 + self.workload.better_plans.min(5))
+    /// The share of the time that a plan must promise to save, if the first must promise `least`. Each better plan makes the
+    /// next less credible, so that noise cannot flip the plan, and so does one that lost.
+    pub fn least_gain(&self, least: f64) -> f64 {
+        least * f64::from(1 + self.workload.better_plans.min(5)) + self.workload.broken_promise
+    }
+
+    pub fn note_loss(&mut self, promise: f64) {
+        self.workload.broken_promise = self.workload.broken_promise.max(promise);
     }
 }
 

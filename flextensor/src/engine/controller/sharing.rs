@@ -62,7 +62,7 @@ impl Controller {
         self.knowledge.lock().segments_opened += 1;
         let whole = self.device().prepare_segment(segment.clone());
         for ((key, id, _), offset) in stored.iter().zip(&segment.offsets) {
-            let home = offset.map(|offset| Home::Memory(Arc::new(Part { segment: whole.clone(), offset, len: key.2 })));
+            let home = offset.map(|offset| Home::Memory(Arc::new(Part { whole: whole.clone(), offset, len: key.2 })));
             home.into_iter().for_each(|home| self.shared.lock().catalog.share(*id, home, is_writable));
         }
         Ok(Some(segment))

@@ -38,8 +38,9 @@ impl Worker {
         latest.into_iter().for_each(|batch| drop(batch.wait()));
     }
 
-    /// Called by the operator that begins the next pass. If it `may_wait`, it does so in two cases: when a whole pass of a new
-    /// loop has gone by since that loop was to be planned for, and when packing has had to share the disk for too long.
+    /// Called by the operator that begins the next pass. If it `may_wait`, it does so in three cases: when the plan is not for the
+    /// weights that there are, when a whole pass of a new loop has gone by since that loop was to be planned for, and when
+    /// packing has had to share the disk for too long.
     pub fn end_pass(&self, controller: &Arc<Controller>, ended: Ended, streams: bool, models: usize, may_wait: bool) {
         controller.device().trim(false);
         let (packing, mut knowledge) = (controller.packer.end_pass(may_wait), controller.knowledge.lock());
@@ -47,10 +48,8 @@ impl Worker {
         if !ended.is_disturbed {
             knowledge.schedule.end_pass(&ended, run, streams, models > 1);
         }
-        if controller.has_trained_weight.swap(false, Relaxed) {
-            knowledge.schedule.ask_for_review();
-        }
-        let has_work = ended.trace.is_some() || knowledge.schedule.is_review_round() || packing;
+        let needs_plan = controller.needs_plan.load(Relaxed);
+        let has_work = ended.trace.is_some() || knowledge.schedule.is_review_round() || packing || needs_plan;
         let has_room = knowledge.traces.len() < MOST_TRACES;
         knowledge.traces.extend(ended.trace.filter(|_| has_room));
         drop(knowledge);
@@ -59,6 +58,9 @@ impl Worker {
         }
         if has_work {
             self.wake(controller);
+        }
+        if may_wait && needs_plan {
+            self.wait();
         }
     }
 }
@@ -72,6 +74,11 @@ impl Controller {
         }
         let is_automatic = self.knowledge.lock().budget.limit() == Limit::Auto;
         let mut outcome = if is_automatic { self.follow_free_memory(&planning) } else { Ok(()) };
+        if self.needs_plan.swap(false, Relaxed) {
+            outcome = outcome.and(self.budget_for(None, 0).and_then(|it| self.replan(&planning, Some(it))).map(drop));
+            self.shared.lock().callers.disturb_passes();
+        }
+        outcome = outcome.and(self.end_trial(&planning));
         let knows_request = self.knowledge.lock().profile.knows_request();
         let is_due = self.knowledge.lock().schedule.take_review(self.epoch.elapsed(), knows_request);
         if is_due {
@@ -92,6 +99,7 @@ impl Controller {
 
     /// Adds to the profile the link's rate, and the timed passes that the device has finished. Says whether there were any.
     pub(super) fn collect(&self) -> bool {
+        let _collecting = self.collecting.lock();
         let (link, mut traces) = (self.device().statistics().link, std::mem::take(&mut self.knowledge.lock().traces));
         let passes: Vec<_> = traces.iter().map_while(|trace| trace.resolve(self.epoch)).collect();
         let (unfinished, has_passes) = (traces.split_off(passes.len()), !passes.is_empty());
@@ -105,6 +113,7 @@ impl Controller {
         for pass in passes {
             knowledge.declared.clear();
             let order = pass.order;
+            knowledge.trial.iter_mut().for_each(|trial| trial.add(&pass));
             if knowledge.profile.add(pass) {
                 knowledge.schedule.begin_workload(order);
             }

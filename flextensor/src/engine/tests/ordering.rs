@@ -2,7 +2,8 @@
 
 use super::rig::{Rig, new_gpu};
 use crate::codec::{Layout, known_block};
-use crate::engine::Limit;
+use crate::engine::{Limit, View};
+use crate::residency::Region;
 use crate::sources::STRETCH;
 use proptest::prelude::*;
 
@@ -70,6 +71,46 @@ fn a_write_is_kept_in_host_memory_or_the_spill_file() {
         assert!(rig.report().counters.spilled_bytes >= 4 * BLOCK as u64);
         rig.finish();
     }
+}
+
+#[test]
+fn rows_of_a_cache_move_alone_in_both_directions_and_whole_uses_see_them() {
+    for host_budget in [AMPLE, 0] {
+        let rig = Rig::new(&[LARGE; 4], LARGE, host_budget, false);
+        let rows = |first: usize, count: usize| {
+            let hull = first * 256..(first + count) * 256 + 3 * LARGE / 4;
+            Region::of_view(hull, &mut [(4, LARGE / 4), (count * 256, 1)])
+        };
+        let steps = |rows_so_far: std::ops::Range<usize>| {
+            for (row, id) in rows_so_far.flat_map(|row| (0..4).map(move |id| (row, id))) {
+                rig.use_stream(row);
+                rig.part(id, rows(row, 1), true);
+                rig.part(id, rows(0, row + 1), false);
+            }
+            rig.report().counters
+        };
+        let (before, after) = (steps(0..2), steps(2..20));
+        assert!(after.streamed_bytes - before.streamed_bytes <= 18 * 4 * 4 * (4096 + 20 * 256));
+        assert_eq!(after.spilled_bytes - before.spilled_bytes, 18 * 4 * 4 * 256);
+        rig.passes(2);
+        rig.assert_right();
+        rig.finish();
+    }
+}
+
+#[test]
+fn pieces_stream_and_a_weight_without_room_is_used_in_host_memory() {
+    let rig = Rig::new(&[8 * LARGE, 8 * LARGE], LARGE, AMPLE, false);
+    (0..40).for_each(|step| {
+        rig.part(step % 2, (step * 7 % 32 * LARGE / 4..(step * 7 % 32 + 1) * LARGE / 4).into(), false)
+    });
+    assert!(rig.report().counters.streamed_bytes <= 12 * LARGE as u64);
+    rig.read(0);
+    rig.operator(&[1], true, || {});
+    rig.part(1, (LARGE..LARGE + 4096).into(), false);
+    rig.assert_right();
+    assert!(rig.report().notes[0].contains("in place"));
+    rig.finish();
 }
 
 #[test]
@@ -185,7 +226,7 @@ proptest! {
                 0 => rig.engine.controller.set_budget(Limit::Bytes((least + second % 40_000) as u64)).unwrap(),
                 1 => rig.assert_right(),
                 2 | 3 => rig.operator(&[id], true, || {}),
-                4 => drop(rig.engine.enter_block("hint", &[rig.ids[id], rig.ids[other]], &[])),
+                4 => drop(rig.engine.enter_block("hint", &[id, other].map(|at| View { weight: rig.ids[at], start: None }), &[])),
                 5..9 if id != other && id % 2 == other % 2 => rig.operator(&[id, other], action == 5, || {}),
                 _ => rig.read(id),
             }

@@ -6,7 +6,7 @@ use crate::devices::cuda::{Compute, Context};
 use crate::devices::{Buffer, Cuda};
 use crate::engine::{Contents, Engine, Label, Limit, Settings};
 use crate::error::Result;
-use crate::residency::RangeId;
+use crate::residency::{RangeId, Region};
 use crate::sources::{Caching, DataFile, Extent, Home, Memory, Span, Spill};
 use crate::sync::Mutex;
 use crate::torch::accelerator::AllocatorBytes;
@@ -139,7 +139,7 @@ pub fn new_gpu(host_budget: u64) -> (Cuda, Streams) {
 
 /// An operator's use of all of a weight.
 pub fn access(id: RangeId, len: usize, writes: bool) -> Access {
-    Access { id, needed: 0..len, written: writes.then_some(0..len), ..Access::default() }
+    Access { weight: id, needed: (0..len).into(), written: writes.then_some((0..len).into()), ..Access::default() }
 }
 
 pub struct Rig {
@@ -203,6 +203,21 @@ impl Rig {
         meanwhile();
         self.use_stream(stream);
         drop(lease);
+    }
+
+    /// Runs an operator on some bytes of one weight.
+    pub fn part(&self, id: usize, needed: Region, writes: bool) {
+        let accesses = &mut [Access { needed, written: writes.then_some(needed), ..access(self.ids[id], 0, false) }];
+        let (lease, mut values) = (Lease::new(&*self.engine, accesses).unwrap(), self.weights[id].0.lock());
+        let address = lease.accesses()[0].address;
+        assert_eq!(address % 512, 0);
+        for run in needed.runs() {
+            self.streams.kernel(address + run.start, &values[run.clone()], false);
+            if writes {
+                values[run.clone()].rotate_left(2);
+                self.streams.kernel(address + run.start, &values[run], true);
+            }
+        }
     }
 
     pub fn read(&self, id: usize) {

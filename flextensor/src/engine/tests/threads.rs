@@ -2,7 +2,7 @@
 
 use super::rig::{access, trained};
 use crate::devices::{Cpu, poison_evicted_memory};
-use crate::engine::{Contents, Engine, Label, Limit, Settings};
+use crate::engine::{Contents, Engine, Label, Limit, Settings, View};
 use crate::residency::RangeId;
 use crate::sources::{Home, Memory, Span, Spill};
 use crate::sync::explore;
@@ -28,7 +28,7 @@ fn work(engine: &Engine, ids: &[RangeId], own: usize) {
         match pick(0..8) {
             0 => engine.controller.set_budget(Limit::Bytes(pick(2 * LEN..9 * LEN) as u64)).unwrap(),
             1 => engine
-                .enter_block("hint", &[ids[shared], ids[own]], &[])
+                .enter_block("hint", &[shared, own].map(|at| View { weight: ids[at], start: None }), &[])
                 .into_iter()
                 .for_each(|entry| engine.leave_block(entry)),
             2 => engine.controller.remove(engine.controller.admit(vec![weight(0)], None).unwrap()[0]),

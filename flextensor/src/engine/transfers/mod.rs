@@ -1,6 +1,7 @@
 //! Carries out the buffer pool's commands on a device, and gives operators the addresses of what has arrived. It decides
 //! nothing, and lets go of the engine's lock for all that may be slow.
 
+mod extracts;
 mod memory;
 mod operands;
 mod pointers;
@@ -22,6 +23,7 @@ use operands::Scratch;
 use pointers::Direct;
 use slabs::Slabs;
 use slotmap::SecondaryMap;
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -51,6 +53,8 @@ enum Place {
     Own(Arc<Allocation>),
     /// A slot's offsets, and a mark after the last operator that used it.
     Ring(Range<usize>, Option<Mark>),
+    /// The weight's home, with what keeps that within the device's reach.
+    Home(#[expect(dead_code, reason = "held only to be dropped")] Option<Box<dyn Any + Send>>),
 }
 
 pub struct Transfers {
@@ -116,10 +120,15 @@ impl Transfers {
 
     /// Commands must be run one at a time, in their order. A fetch that fails says so to the operator that waits for it.
     pub fn run(lock: &mut impl Locked, command: &Command) -> Result<()> {
+        let extract = lock.parts().1.extract(command.id()).copied();
         match *command {
+            Command::Fetch { id, ref slot, .. } if let Some(extract) = extract => {
+                extracts::fetch(lock, id, extract, slot.clone())
+            }
+            Command::Spill { id, .. } if let Some(extract) = extract => return extracts::spill(lock, id, extract),
             Command::Fetch { id, ref slot, is_packed, urgency } => fetch(lock, id, slot.clone(), is_packed, urgency),
             Command::FetchPart { id, ref slot, ref free } => fetch_part(lock, id, slot, free),
-            Command::Spill { id, ref bytes } => return Self::spill(lock, id, bytes.clone()),
+            Command::Spill { id, bytes } => return Self::spill(lock, id, bytes),
             Command::Evict { id, is_unused } => return evict(lock, id, is_unused),
         }
         Ok(())

@@ -81,7 +81,9 @@ impl Transfers {
             access.address = copy.address;
             if copy.is_packed && self.scratch.users > 0 && self.scratch.address_of(access.id).is_none() {
                 return Readiness::Blocked;
-            } else if !copy.is_packed && !access.takes_any_alignment && !copy.address.is_multiple_of(ALIGNMENT) {
+            } else if !(copy.is_packed || access.takes_any_alignment || copy.address.is_multiple_of(ALIGNMENT))
+                && !matches!(copy.place, Place::Home(_))
+            {
                 return Readiness::Misaligned(access.id);
             } else if copy.is_packed || copy.transfer.is_some() {
                 readiness = Readiness::Unprepared;

@@ -12,11 +12,10 @@
 use super::{Copy, Locked, Place, Transfers};
 use crate::devices::{Address, Destination, Wanted};
 use crate::error::{Error, Result};
-use crate::residency::RangeId;
+use crate::residency::{RangeId, Region};
 use crate::sources::{Home, Span};
 use crate::torch::Pointer;
 use std::any::Any;
-use std::ops::Range;
 
 pub(super) struct Direct {
     pointer: Pointer,
@@ -44,7 +43,8 @@ impl Transfers {
     /// Whether each write must be passed on to the home at once.
     pub fn writes_through(&self, id: RangeId) -> bool {
         let has_address = self.direct.get(id).is_some_and(|direct| direct.is_exposed || self.device.traits().is_host);
-        has_address && !self.is_read_in_place(id)
+        let is_streamed = self.copies.get(id).is_some_and(|copy| !matches!(copy.place, Place::Own(_)));
+        is_streamed || (has_address && !self.is_read_in_place(id))
     }
 
     /// Takes charge of a storage's pointer, or gives it up.
@@ -100,7 +100,7 @@ impl Transfers {
     }
 
     /// Gives a weight another home, or none. The old one stays until the pointer has left it.
-    fn move_home(lock: &mut impl Locked, id: RangeId, home: Option<Home>) {
+    pub(super) fn move_home(lock: &mut impl Locked, id: RangeId, home: Option<Home>) {
         let old = lock.parts().1.set_home(id, home);
         let _ = Self::publish(lock, id);
         old.into_iter().for_each(|old| lock.unlocked(|_| drop(old)));
@@ -115,7 +115,7 @@ impl Transfers {
 
     /// Passes some bytes on to the home, or all if there is none. After an error the device has the only copy. If the weight
     /// is read in place, no operator may be running, and it must be evicted next.
-    pub(super) fn spill(lock: &mut impl Locked, id: RangeId, bytes: Option<Range<usize>>) -> Result<()> {
+    pub(super) fn spill(lock: &mut impl Locked, id: RangeId, bytes: Option<Region>) -> Result<()> {
         let (this, catalog) = lock.parts();
         let (home, is_in_place) = (catalog[id].raw.as_ref().map(|raw| raw.raw_home()), this.is_read_in_place(id));
         let Some(copy) = this.copies.get(id).filter(|_| home.is_none() || bytes.is_some()) else { return Ok(()) };
@@ -130,9 +130,9 @@ impl Transfers {
             // SAFETY: the copy holds the raw bytes. An operator that is writing others will pass those on itself.
             let spill = |to: Destination| unsafe { device.spill(all, to) };
             if let Some((home, bytes)) = home.as_ref().zip(bytes)
-                && let Ok(Some(home)) = spill(Destination::Existing(home, bytes.clone()))
+                && let Ok(Some(home)) = spill(Destination::Existing(home, bytes))
             {
-                return Ok((home, bytes.len(), None));
+                return Ok((home, bytes.bytes(), None));
             }
             let remapped = own.as_ref().and_then(|own| own.with_buffer(|buffer| spill(Destination::Remapped(buffer))));
             match remapped.transpose()?.flatten() {

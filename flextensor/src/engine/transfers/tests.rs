@@ -102,7 +102,7 @@ fn a_spill_makes_a_home_and_later_ones_write_only_their_bytes() {
         unsafe { rig.check(0).as_mut()[bytes.clone()].fill(7) };
         rig.2[0].1[bytes.clone()].fill(7);
         let id = rig.2[0].0;
-        Transfers::run(&mut rig, &Command::Spill { id, bytes: Some(bytes) }).unwrap();
+        Transfers::run(&mut rig, &Command::Spill { id, bytes: Some(bytes.into()) }).unwrap();
     }
     rig.evict(0);
     rig.fetch(0, Some(SLOT / 2));

@@ -16,7 +16,6 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, OFlags};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -46,26 +45,9 @@ pub struct Segment {
     pub offsets: Vec<Option<usize>>,
 }
 
-/// One weight in a segment.
-pub struct Part {
-    pub segment: Arc<dyn HostBytes>,
-    pub offset: usize,
-    pub len: usize,
-}
-
 impl HostBytes for Segment {
     fn span(&self) -> Span {
         Span { address: self.mapping.as_ptr() as usize, len: self.mapping.len() }
-    }
-}
-
-impl HostBytes for Part {
-    fn span(&self) -> Span {
-        self.segment.span().part(self.offset, self.len)
-    }
-
-    fn mapped(&self) -> Option<usize> {
-        self.segment.mapped().map(|address| address + self.offset)
     }
 
     fn is_shared(&self) -> bool {

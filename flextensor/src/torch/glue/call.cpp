@@ -41,7 +41,7 @@ struct Operand {
     const at::Tensor* tensor;
     c10::StorageImpl* storage;
     void* header;
-    size_t start, end, storage_bytes;
+    size_t start, end, storage_bytes, element_bytes;
     bool requires_grad, is_half_precision, is_borrowed;
 };
 
@@ -99,13 +99,14 @@ void describe(c10::TensorImpl& tensor, Managed& storage, Operand& operand) {
     operand.requires_grad = tensor.autograd_meta() && tensor.autograd_meta()->requires_grad();
     operand.is_half_precision = tensor.dtype() == at::kBFloat16 || tensor.dtype() == at::kHalf;
     if (tensor.is_nested()) {
-        operand.end = operand.storage_bytes;
+        operand.end = operand.element_bytes = operand.storage_bytes;
     } else if (!tensor.is_empty()) {
         auto& layout = tensor.sizes_and_strides();
         int64_t first = tensor.storage_offset(), last = first;
         for (size_t dim = 0; dim < layout.size(); dim++) last += (layout.size_at_unchecked(dim) - 1) * layout.stride_at_unchecked(dim);
         operand.start = first * tensor.dtype().itemsize();
         operand.end = (last + 1) * tensor.dtype().itemsize();
+        operand.element_bytes = tensor.numel() * tensor.dtype().itemsize();
     }
 }
 
@@ -218,6 +219,11 @@ bool ft_call_is_set(const Call* call, size_t index) noexcept {
     return value.isBool() ? value.toBool() : !value.isNone();
 }
 
+int64_t ft_call_number(const Call* call, size_t index) noexcept {
+    auto& value = arguments(call)[index];
+    return value.isList() ? value.toListRef().size() : value.isInt() ? value.toInt() : -1;
+}
+
 void ft_call_tensors(const Call* call, Which which, void (*callback)(void*, const Operand*), void* context) noexcept {
     auto values = which == RESULTS ? results(call) : arguments(call);
     for (size_t index = 0; index < values.size(); index++) {
@@ -225,7 +231,7 @@ void ft_call_tensors(const Call* call, Which which, void (*callback)(void*, cons
             auto* storage = storage_of(tensor);
             auto* managed = ours(storage);
             if (!storage || (!managed && which == OUR_ARGUMENTS)) return;
-            Operand operand{index, &tensor, storage, nullptr, 0, 0, 0, false, false, !storage->resizable()};
+            Operand operand{index, &tensor, storage, nullptr, 0, 0, 0, 0, false, false, !storage->resizable()};
             if (managed) describe(*tensor.unsafeGetTensorImpl(), *managed, operand);
             callback(context, &operand);
         });

@@ -14,7 +14,8 @@ namespace flextensor {
 struct Loan {
     c10::StorageImpl* storage;
     void* address;
-    bool is_written, is_whole, was_reshaped;
+    size_t start, end;
+    bool is_written, was_reshaped;
     at::Tensor* grown;
     c10::StorageImpl* stand_in;
 };
@@ -92,7 +93,7 @@ class StandIns {
             loan.stand_in->set_nbytes(loan.storage->nbytes());
             return std::move(spare->first);
         }
-        bool may_grow = loan.is_written && loan.is_whole;
+        bool may_grow = loan.is_written && loan.end - loan.start == loan.storage->nbytes();
         auto* allocator = may_grow ? c10::GetAllocator(type.device.type()) : nullptr;
         auto storage = loan.stand_in ? share(loan.stand_in)
                                      : c10::Storage({}, loan.storage->nbytes(), c10::DataPtr(loan.address, type.device), allocator, may_grow);
@@ -189,7 +190,10 @@ class StandIns {
         // A stand-in that the kernel has kept would point at memory that is about to be used again, so it gets a copy.
         for (auto& storage : watched) {
             if (storage.use_count() == 1 || storage.data_ptr().get_context()) continue;
-            auto bytes = at::empty(0, at::TensorOptions(at::kByte).device(storage.device())).set_(storage).clone();
+            auto& loan = *std::ranges::find(loans, storage.unsafeGetStorageImpl(), &Loan::stand_in);
+            auto lent = at::empty(0, at::TensorOptions(at::kByte).device(storage.device())).set_(storage);
+            auto bytes = at::empty(lent.sizes(), lent.options());
+            bytes.slice(0, loan.start, loan.end).copy_(lent.slice(0, loan.start, loan.end));
             ft_storage_take(storage.unsafeGetStorageImpl(), &bytes);
         }
     }

@@ -1,0 +1,64 @@
+//! Whether packing weights, and storing their packed forms, would repay the time that it takes.
+
+use super::snapshot::{Forms, Snapshot};
+use super::{Controller, packer};
+use crate::planner;
+use crate::profile::Period;
+use rustc_hash::FxHashSet;
+
+/// Bytes a second at which a weight is scanned or packed by all the threads that do so, roughly.
+pub const PACKING_RATE: f64 = 6e9;
+/// The same for writing to a disk.
+const WRITING_RATE: f64 = 1.5e9;
+/// Packing must be predicted to save this share of the time, and storing this share of what is left.
+const LEAST_GAIN: (f64, f64) = (0.10, 0.20);
+
+impl Controller {
+    /// Starts the packer if that would probably repay it within so many periods, each of which takes `seconds` without.
+    pub(super) fn consider_packing(&self, period: &Period, ready: &Snapshot, budget: u64, seconds: f64, periods: f64) {
+        let is_bound = seconds >= ready.workload.compute_seconds() * (1.0 + LEAST_GAIN.0);
+        let state = self.shared.lock();
+        let unscanned = state.catalog.iter().filter_map(|(_, it)| Some(it.packable()?.1.len as f64)).sum::<f64>();
+        let may_store =
+            self.packer.can_store(0) && state.catalog.iter().any(|(_, weight)| weight.label.layout.is_some());
+        drop(state);
+        if !self.packer.is_on() || self.packer.is_busy() || !is_bound || (unscanned == 0.0 && !may_store) {
+            return;
+        }
+        packer::detect_widened(&self.shared);
+        let (rate, least) = (ready.workload.link.rate, self.knowledge.lock().schedule.least_gain(0.0));
+        let expected = self.snapshot(period, Forms::Expected);
+        let packed = (unscanned > 0.0).then(|| planner::fastest(&expected.workload, budget)).flatten();
+        let packed = packed.map_or(seconds, |plan| plan.cost.seconds.min(seconds));
+        let (mut gain, mut cost, mut stored) =
+            (seconds - packed, unscanned / rate.min(PACKING_RATE), FxHashSet::default());
+
+        let storing = may_store.then(|| self.snapshot(period, Forms::Stored)).filter(|it| it.ids == expected.ids);
+        if let Some(plan) = storing.and_then(|storing| planner::fastest(&storing.workload, budget))
+            && plan.cost.seconds <= packed * (1.0 - LEAST_GAIN.1)
+        {
+            let items = expected.ids.iter().zip(&expected.workload.items).zip(&plan.choices);
+            let streamed = items.filter(|(_, choice)| choice.packed && !choice.resident).map(|(item, _)| item);
+            let lacking: Vec<_> = streamed.filter(|(_, item)| item.packed.is_some_and(|form| !form.streams)).collect();
+            let bytes: u64 = lacking.iter().map(|(_, item)| item.size.moved).sum();
+            let storing = bytes as f64 / rate.min(PACKING_RATE) + bytes as f64 / rate.min(WRITING_RATE);
+            if (packed - plan.cost.seconds) * periods >= storing && self.packer.can_store(bytes) {
+                (gain, cost) = (seconds - plan.cost.seconds, cost + storing);
+                stored = lacking.into_iter().map(|(id, _)| *id).collect();
+            }
+        }
+        if gain < seconds * (LEAST_GAIN.0 + least) || gain * periods < cost || (unscanned == 0.0 && stored.is_empty()) {
+            return;
+        }
+        // Packing from disk takes the same time from the passes whether it is quick or slow. So once the gain that they
+        // have missed is half of its cost, it gets the link to itself.
+        let patience = if self.device().traits().is_host { (cost / 2.0 / gain).ceil() as u64 } else { u64::MAX };
+        match self.device().unpacker() {
+            Ok(_) => self.packer.start(&self.shared, patience, &stored),
+            Err(error) => {
+                self.packer.turn_off();
+                self.note(format!("{error}; weights stay unpacked"));
+            }
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! Finds the range that serves each access: the whole weight, one that it shares, a piece of it, or an extract.
+
+use super::catalog::{Extract, SMALLEST_PIECE, Weight};
+use super::controller::Controller;
+use super::state::{Guard, State};
+use super::transfers::{Locked, Transfers};
+use crate::error::{Error, Result};
+use crate::planner::Placement;
+use crate::residency::{Choice, RangeId};
+use crate::torch::Access;
+use smallvec::SmallVec;
+use std::ops::Range;
+
+/// A managed tensor is cut into pieces only once so many operators have read parts of it. Most are soon gone, or written.
+const READS_BEFORE_CUT: u8 = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Range(RangeId),
+    Extract(Extract),
+}
+
+/// What must happen, while no operator runs, before an access can be routed.
+enum Change {
+    Unshare(RangeId),
+    Cut(RangeId, Range<usize>),
+    Join(RangeId),
+}
+
+/// Routes the accesses of one operator.
+#[derive(Default)]
+pub struct Router {
+    /// The catalog's generation, if all accesses went to their own weights in that one.
+    simple_in: Option<u64>,
+    /// It runs inside another operator, so it cannot wait for a pause.
+    is_nested: bool,
+    /// The ring has no room for its extracts.
+    stays_in_place: bool,
+    /// A weight that the caller's operators are going through bit by bit, and that had better come whole.
+    scanned: Option<RangeId>,
+}
+
+/// Whether moving so many bytes saves enough over moving all.
+fn is_part(cost: usize, len: usize) -> bool {
+    cost <= len - len / 4
+}
+
+fn is_partial(access: &Access, weight: &Weight) -> bool {
+    weight.label.is_divisible() && is_part(access.needed.cost(), weight.label.len)
+}
+
+/// A small table that operators are expected to need anyway is better prefetched.
+fn is_lookup(access: &Access, weight: &Weight) -> bool {
+    access.is_lookup && (weight.label.is_divisible() || weight.label.is_cold)
+}
+
+fn is_resident(state: &State, id: RangeId) -> bool {
+    state.pool.choice(id).is_some_and(|choice| choice.resident)
+}
+
+/// Whether a lookup should read a table's rows from its home: it streams, or is packed.
+pub fn looks_up_in_home(state: &State, id: RangeId) -> bool {
+    let weight = &state.catalog[id];
+    let is_away = state.pool.is_away(id) || state.pool.choice(id).is_some_and(|choice| choice.packed);
+    is_away && weight.raw.is_some() && (weight.label.is_divisible() || weight.label.is_cold)
+}
+
+impl Router {
+    /// Tells the catalog of an operator. Returns the ranges that count as used by it, which are worth predicting.
+    #[inline]
+    pub fn begin(
+        state: &mut Guard,
+        controller: &Controller,
+        caller: usize,
+        accesses: &mut [Access],
+    ) -> Result<(Self, SmallVec<RangeId, 4>)> {
+        let mut this = Self { is_nested: state.callers[caller].depth() > 0, ..Self::default() };
+        let is_simple = |access: &Access| {
+            let weight = &state.catalog[access.weight];
+            weight.is_simple() && !access.is_lookup && !is_partial(access, weight)
+        };
+        accesses.iter_mut().for_each(|access| access.id = access.weight);
+        if !accesses.iter().all(is_simple) {
+            return this.begin_in_full(state, controller, caller, accesses).map(|uses| (this, uses));
+        }
+        (this.simple_in, state.callers[caller].scan) = (Some(state.catalog.generation()), None);
+        accesses.iter().for_each(|access| note_access(state, controller, access.id, access));
+        Ok((this, accesses.iter().map(|access| access.id).collect()))
+    }
+
+    fn begin_in_full(
+        &mut self,
+        state: &mut Guard,
+        controller: &Controller,
+        caller: usize,
+        accesses: &[Access],
+    ) -> Result<SmallVec<RangeId, 4>> {
+        let mut scan = None;
+        for access in accesses.iter().filter(|access| !access.is_lookup) {
+            let id = state.catalog.canonical(access.weight);
+            if !state.catalog[id].relatives().pieces.is_empty() {
+                let fits = state.catalog.piece_with(id, &access.needed.hull()).is_some();
+                state.catalog.note_view(id, fits);
+            } else if scan.is_none() && is_partial(access, &state.catalog[id]) {
+                let earlier = state.callers[caller].scan.filter(|(known, _)| *known == id).map_or(0, |(_, cost)| cost);
+                scan = Some((id, earlier + access.needed.cost()));
+            }
+        }
+        state.callers[caller].scan = scan;
+        self.scanned = scan.filter(|&(id, cost)| !is_part(cost, state.catalog[id].label.len)).map(|(id, _)| id);
+
+        let mut uses = SmallVec::new();
+        for (access, route) in accesses.iter().zip(self.routes(state, controller, accesses)?) {
+            let (Route::Range(id) | Route::Extract(Extract { of: id, .. })) = route;
+            note_access(state, controller, id, access);
+            let weight = &state.catalog[id];
+            let comes_whole = route == Route::Range(id) && (is_resident(state, id) || self.scanned == Some(id));
+            if weight.is_whole() && is_partial(access, weight) && !comes_whole {
+                state.catalog.note_partial_use(id);
+            } else if !is_lookup(access, weight) {
+                uses.push(id);
+            }
+        }
+        Ok(uses)
+    }
+
+    /// Sets each access's range. They hold until the lock is let go of. `false` if operators have been paused meanwhile.
+    #[inline]
+    pub fn assign(&mut self, state: &mut Guard, controller: &Controller, accesses: &mut [Access]) -> Result<bool> {
+        if self.simple_in == Some(state.catalog.generation()) {
+            return Ok(true);
+        }
+        self.simple_in = None;
+        let routes = self.routes(state, controller, accesses)?;
+        if state.is_closed(|| true) {
+            return Ok(false);
+        }
+        for (access, route) in accesses.iter_mut().zip(routes) {
+            if state.catalog.extract(access.id).is_some_and(|extract| route == Route::Extract(*extract)) {
+                continue;
+            }
+            put_back(state, access.id);
+            access.id = match route {
+                Route::Range(id) => id,
+                Route::Extract(extract) => {
+                    let slot = (!extract.is_in_place).then(|| (state.size)(extract.bytes().len()).slot);
+                    let State { catalog, pool, .. } = &mut **state;
+                    let id = catalog.take_extract(extract, |id| !pool.is_present(id) && pool.is_settled(id));
+                    pool.add_extract(id, extract.of, slot, extract.written.is_some());
+                    id
+                }
+            };
+        }
+        Ok(true)
+    }
+
+    /// Whether each access goes to its own weight.
+    pub fn is_simple(&self) -> bool {
+        self.simple_in.is_some()
+    }
+
+    /// The ring is too small for these accesses. Returns the weights that a plan must have room for together, or `None` if
+    /// their extracts will be used in place instead, being of weights for which plans keep no room.
+    pub fn without_room(&mut self, state: &State, accesses: &[Access]) -> Option<Vec<RangeId>> {
+        let extract = |access: &Access| state.catalog.extract(access.id);
+        let has_no_room =
+            |weight: &Weight| (weight.label.is_cold || weight.is_in_place) && !weight.cannot_stay_in_place;
+        if accesses.iter().filter_map(extract).any(|it| !it.is_in_place && has_no_room(&state.catalog[it.of])) {
+            self.stays_in_place = true;
+            return None;
+        }
+        let weight = |access: &Access| extract(access).map_or(Some(access.id), |it| (!it.is_in_place).then_some(it.of));
+        Some(accesses.iter().filter_map(weight).collect())
+    }
+
+    fn routes(&self, state: &mut Guard, controller: &Controller, accesses: &[Access]) -> Result<SmallVec<Route, 4>> {
+        let find =
+            |state: &State| accesses.iter().map(|access| self.route(state, access)).collect::<Result<_, Change>>();
+        loop {
+            match find(state) {
+                Ok(routes) => return Ok(routes),
+                Err(_) if self.is_nested => {
+                    return Err(Error::Model("an operator inside another cannot write a shared weight".into()));
+                }
+                // Another thread may make the change first.
+                Err(_) => state.pause_operators(|state| find(state).err().map_or(Ok(()), |it| apply(state, it)))?,
+            }
+            controller.ask_for_plan();
+        }
+    }
+
+    fn route(&self, state: &State, access: &Access) -> Result<Route, Change> {
+        let (catalog, is_written, view) = (&state.catalog, access.written.is_some(), access.needed.hull());
+        if is_written && catalog.is_aliased(access.weight) {
+            return Err(Change::Unshare(access.weight));
+        }
+        let id = catalog.canonical(access.weight);
+        let (weight, pieces) = (&catalog[id], &catalog[id].relatives().pieces);
+        if !pieces.is_empty() && (is_written || (pieces.are_in_the_way() && !self.is_nested)) {
+            return Err(Change::Join(id));
+        }
+        let may_stay = !weight.cannot_stay_in_place;
+        let extract = |is_in_place| Ok(Route::Extract(Extract::new(id, weight.label.len, access, is_in_place)));
+        if access.is_lookup && may_stay && looks_up_in_home(state, id) {
+            return extract(true);
+        }
+        let (is_partial, piece) = (is_partial(access, weight), catalog.piece_with(id, &view));
+        let has_own_piece = piece.is_some_and(|piece| !is_part(view.len(), catalog[piece].label.len));
+        if is_partial && !has_own_piece && self.may_cut(state, id, access) {
+            return Err(Change::Cut(id, view));
+        }
+        match piece.filter(|&piece| !catalog[piece].is_in_place) {
+            Some(piece) => Ok(Route::Range(piece)),
+            None if !state.pool.is_away(id) => Ok(Route::Range(id)),
+            None if self.scanned == Some(id) && weight.label.len < state.pool.ring_bytes() && !weight.is_in_place => {
+                Ok(Route::Range(id))
+            }
+            None if is_partial || piece.is_some() => extract(self.stays_in_place && may_stay),
+            None if weight.is_in_place => extract(true),
+            None => Ok(Route::Range(id)),
+        }
+    }
+
+    fn may_cut(&self, state: &State, id: RangeId, access: &Access) -> bool {
+        let (weight, is_resident) = (&state.catalog[id], is_resident(state, id));
+        let gains = match weight.model {
+            // Room that a resident weight's unused parts take could go to others.
+            Some(_) => !is_resident || (state.is_tight && !weight.is_shared()),
+            None => !is_resident && weight.partial_uses >= READS_BEFORE_CUT,
+        };
+        let is_read = !weight.is_written && access.written.is_none() && !access.is_lookup;
+        let is_piece = access.needed.is_contiguous() && access.needed.bytes() >= SMALLEST_PIECE;
+        (gains && is_read && is_piece && !self.is_nested && weight.relatives().pieces.may_change())
+            && state.catalog.placement(id) != Some(Placement::Resident)
+    }
+}
+
+#[inline]
+fn note_access(state: &mut State, controller: &Controller, id: RangeId, access: &Access) {
+    if state.catalog.note_access(id, access) && !is_resident(state, id) {
+        controller.ask_for_plan();
+    }
+}
+
+/// An operator is done with a range that it does not have pinned. If that is an extract, it leaves.
+#[inline]
+pub fn put_back(state: &mut State, id: RangeId) {
+    if state.catalog.extract(id).is_some() {
+        state.pool.evict(id);
+        state.catalog.return_extract(id);
+    }
+}
+
+fn apply(state: &mut Guard, change: Change) -> Result<()> {
+    match change {
+        Change::Unshare(id) => state.catalog.unshare(id),
+        Change::Join(id) => state.join(id),
+        Change::Cut(id, view) => {
+            let generation = state.catalog.generation();
+            state.evict(id)?;
+            let (ring, scratch) = (state.pool.ring_bytes(), state.transfers.scratch_bytes());
+            Transfers::resize(state, ring, scratch, &[id]);
+            // The weight's model may have been dropped meanwhile, if another shares it.
+            if state.catalog.generation() == generation && !state.catalog[id].is_written {
+                let (packed, [added, replaced]) = (state.catalog.take_packed(id), state.catalog.cut(id, view));
+                let State { catalog, pool, size, .. } = &mut **state;
+                pool.assign(id, Choice::default(), size(catalog[id].label.len));
+                added.into_iter().for_each(|piece| pool.add(piece, size(catalog[piece].label.len), false));
+                replaced.into_iter().for_each(|piece| state.remove_range(piece));
+                state.unlocked(|_| drop(packed));
+            }
+        }
+    }
+    Ok(())
+}
