@@ -10,10 +10,11 @@ fn the_smallest_budget_that_an_error_names_works_and_one_byte_less_does_not(devi
     let construct = |vs: &nn::Path| (Stack::of(4)(vs), nn::linear(vs / "wide", WIDTH, 10 * WIDTH, Default::default()));
     let (fixture, x) = (Fixture::new(device, construct), input(device));
     let Err(Error::BudgetTooSmall { smallest, .. }) = fixture.load_with(config(device, 1)) else { panic!("it fitted") };
-    for budget in (1..=10).map(|matrices| matrices * MATRIX).chain([smallest - 1]) {
-        assert_fails(fixture.load_with(config(device, budget)), &["`1.weight`", &smallest.to_string()]);
+    // The wide layer may stay in place, so a square one sets the least.
+    for budget in [1, MATRIX, smallest - 1] {
+        assert_fails(fixture.load_with(config(device, budget)), &["`0.layers.3.weight` and 1 more", &smallest.to_string()]);
     }
-    for budget in [smallest, 11 * MATRIX, 12 * MATRIX, 13 * MATRIX] {
+    for budget in [smallest, 10 * MATRIX, 11 * MATRIX, 12 * MATRIX, 13 * MATRIX] {
         fixture.assert_same_under(budget, |(stack, wide)| stack.forward(&x).apply(wide));
     }
 }

@@ -129,7 +129,16 @@ impl Controller {
         let roomy: Vec<_> = tight.iter().chain(largest).copied().collect();
         drop(state);
         let is_tried = self.knowledge.lock().groups.iter().any(|group| [&roomy, &tight].contains(&group));
-        if !is_tried && self.plan_for(&planning, roomy).or_else(|_| self.plan_for(&planning, tight)).is_err() {
+        // Moving a weight for each chunk is quicker than leaving one in place.
+        let fits = |group: &Vec<RangeId>| {
+            self.knowledge.lock().groups.push(group.clone());
+            let snapshot = self.snapshot_to_plan();
+            let mut budget = self.knowledge.lock().budget;
+            budget.stretch_to(&snapshot.workload);
+            self.knowledge.lock().groups.retain(|it| it != group);
+            self.plan(&snapshot, budget.bytes()).is_ok_and(|plan| plan.in_place.len() <= snapshot.plan_in_force().in_place.len())
+        };
+        if !is_tried && ![roomy, tight].into_iter().any(|group| fits(&group) && self.plan_for(&planning, group).is_ok()) {
             self.note("the weights of a chunked operation do not fit together, so each chunk moves them".into());
         }
     }

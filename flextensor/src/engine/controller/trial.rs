@@ -66,14 +66,14 @@ mod tests {
 
     /// Says whether a plan that streams other weights is kept, if its passes wait and compute for these seconds.
     fn keeps(passes: [(f64, f64); 4]) -> bool {
-        let settings = Settings { budget: Limit::Bytes(400_000), profiling_iters: 4, ..Settings::default() };
+        let settings = Settings { budget: Limit::Bytes(40_000_000), profiling_iters: 4, ..Settings::default() };
         let controller = Controller::new(Arc::new(Cpu::new(Arc::new(Spill::new(None, None)))), settings).unwrap();
-        let home = || Contents::Stored(Home::Memory(Arc::new(Memory::new(100_000).unwrap())));
-        let weights = (0..8).map(|_| (Label { len: 100_000, ..Label::default() }, home())).collect();
+        let home = || Contents::Stored(Home::Memory(Arc::new(Memory::sparse(10_000_000).unwrap())));
+        let weights = (0..8).map(|_| (Label { len: 10_000_000, ..Label::default() }, home())).collect();
         let (ids, planning) = (controller.register("model", weights, None).unwrap().0, controller.planning.lock());
         let choices = || controller.snapshot_to_plan().choices();
         let first = choices();
-        let streamed = ids.iter().zip(&first).filter(|(_, choice)| !choice.resident).map(|(id, _)| *id);
+        let streamed = ids.iter().zip(&first).filter(|(_, choice)| !choice.resident).map(|(id, _)| *id).take(3);
         let pass = |(wait, compute): (f64, f64)| {
             let uses = streamed.clone().map(|id| Use { id, wait, compute: compute * 1e-6, ..Use::default() }).collect();
             Pass { start: f64::MAX, order: Order::default(), uses, unpacked_bytes: 0 }
