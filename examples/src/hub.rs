@@ -27,8 +27,9 @@ impl ProgressHandler for Bar {
     }
 }
 
-/// The local path of a model. For a Hub id, this fetches the weights and `others` unless they are in the cache.
-pub fn locate(model: &str, others: &[&str]) -> Result<PathBuf> {
+/// The local path of a model. For a Hub id, this fetches the weights and `others` unless they are in the cache, and those of
+/// the `optional` files that the model has.
+pub fn locate(model: &str, others: &[&str], optional: &[&str]) -> Result<PathBuf> {
     let path = Path::new(model);
     if path.exists() {
         // A model's folder in the cache holds its snapshots.
@@ -52,14 +53,23 @@ pub fn locate(model: &str, others: &[&str]) -> Result<PathBuf> {
     };
     let failed = |file: &str| format!("{model} is not a local path, and fetching its {file} from the Hub failed");
     others.iter().try_for_each(|file| fetch(file).map(drop).with_context(|| failed(file)))?;
+    // Without a network, a model that has been fetched before goes on working with the files that it had.
+    let is_known = optional.iter().any(|file| cached(file).is_ok());
+    for file in optional {
+        match fetch(file) {
+            Err(error) if !is_known && !matches!(error, HFError::EntryNotFound { .. }) => {
+                return Err(error).context(failed(file));
+            }
+            _ => {}
+        }
+    }
     let found = match cached(INDEX).or_else(|_| fetch(WEIGHTS)) {
         Err(HFError::EntryNotFound { .. }) => fetch(INDEX),
         found => found,
     };
     let found = found.with_context(|| failed("safetensors files"))?;
     if found.ends_with(INDEX) {
-        let index: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(&found)?).with_context(|| failed(INDEX))?;
+        let index = read_json(&found)?;
         let shards =
             index["weight_map"].as_object().into_iter().flat_map(|map| map.values()).filter_map(|shard| shard.as_str());
         shards
@@ -78,6 +88,24 @@ pub fn tokenizer(folder: &Path) -> Result<tokenizers::Tokenizer> {
 
 /// The ids of a text's tokens.
 pub fn encode(tokenizer: &tokenizers::Tokenizer, text: &str) -> Result<Vec<i64>> {
-    let encoded = tokenizer.encode(text, &Default::default()).wait().map_err(|error| anyhow::anyhow!("{error}"))?;
+    encode_with(tokenizer, text, true)
+}
+
+/// The same, with or without the special tokens that the tokenizer puts around a text.
+pub fn encode_with(tokenizer: &tokenizers::Tokenizer, text: &str, adds_special_tokens: bool) -> Result<Vec<i64>> {
+    let mut options = tokenizers::EncodeOptions::default();
+    options.add_special_tokens = adds_special_tokens;
+    let encoded = tokenizer.encode(text, &options).wait().map_err(|error| anyhow::anyhow!("{error}"))?;
     Ok(encoded[0].ids().iter().map(|&id| i64::from(id)).collect())
+}
+
+/// A text file of a model.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// A JSON file of a model.
+pub fn read_json(path: &Path) -> Result<serde_json::Value> {
+    serde_json::from_str(&read_text(path)?).with_context(|| format!("cannot use {}", path.display()))
 }

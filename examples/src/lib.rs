@@ -1,7 +1,9 @@
-//! What the example programs share: an ordinary tch Llama, downloads, and command-line options.
+//! What the example programs share: an ordinary tch decoder, generating text with it, downloads, and command-line options.
 
 pub mod fingerprint;
+pub mod generation;
 pub mod hub;
 pub mod llama;
 pub mod options;
 pub mod process;
+pub mod text;

@@ -98,6 +98,15 @@ impl<M: Offloadable> Loaded<M> {
         }
     }
 
+    /// The size of its variables.
+    pub fn bytes(&self) -> u64 {
+        let vars = match self {
+            Self::Plain(_, vars) => vars.variables(),
+            Self::Offloaded(model) => model.var_store().variables(),
+        };
+        vars.values().map(|it| (it.numel() * it.kind().elt_size_in_bytes()) as u64).sum()
+    }
+
     /// Its runtime, if it has one.
     pub fn runtime(&self) -> Option<&Runtime> {
         if let Self::Offloaded(model) = self { Some(model.runtime()) } else { None }
@@ -123,17 +132,27 @@ impl Offloading {
     ) -> Result<Loaded<M>> {
         let Some(budget) = budget.0 else {
             ensure!(self.trace.is_none() && self.curve.is_none(), "--trace and --curve need a budget other than none");
-            let device = self.device.unwrap_or_else(Device::cuda_if_available);
-            if let Device::Cuda(index) = device {
-                ensure!(
-                    (index as i64) < tch::Cuda::device_count(),
-                    "libtorch finds no cuda:{index}; is there an NVIDIA driver?"
-                );
-            }
-            return load_plainly(path, device, kind, new);
+            return self.load_resident(path, kind, new);
         };
         let checkpoint = kind.into_iter().fold(Checkpoint::new(path), Checkpoint::kind);
         Ok(Loaded::Offloaded(Runtime::new(self.config(budget))?.load(checkpoint, new)?))
+    }
+
+    /// Loads a model with plain tch.
+    pub fn load_resident<M>(
+        &self,
+        path: &Path,
+        kind: Option<Kind>,
+        new: impl FnOnce(&nn::Path) -> M,
+    ) -> Result<Loaded<M>> {
+        let device = self.device.unwrap_or_else(Device::cuda_if_available);
+        if let Device::Cuda(index) = device {
+            ensure!(
+                (index as i64) < tch::Cuda::device_count(),
+                "libtorch finds no cuda:{index}; is there an NVIDIA driver?"
+            );
+        }
+        load_plainly(path, device, kind, new)
     }
 
     /// Only the flags that were given, so that `FT_*` variables can set the rest.

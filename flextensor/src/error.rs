@@ -39,9 +39,13 @@ pub enum Error {
     #[error("{} {problem}", .path.display())]
     File { path: PathBuf, problem: String },
 
-    /// The checkpoint's tensors do not fit the model's. There is one line for each.
+    /// The checkpoint's tensors do not fit the model's. There are counts, a line for each of the first few, and any advice.
     #[error("the checkpoint {} does not fit the model:\n  {}", .path.display(), .problems.join("\n  "))]
     Mismatch { path: PathBuf, problems: Vec<String> },
+
+    /// A constructor returned this error.
+    #[error("the model's constructor failed")]
+    Constructor(#[source] Arc<dyn std::error::Error + Send + Sync>),
 
     /// The model cannot be offloaded as it is.
     #[error("cannot offload the model: {0}")]
@@ -73,6 +77,10 @@ impl Error {
     /// For `map_err`: says what was being done to which file.
     pub(crate) fn io<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(E) -> Self {
         move |source| Self::Io { action, path: path.to_owned(), source: Arc::new(source.into()) }
+    }
+
+    pub(crate) fn constructor(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Constructor(error.into().into())
     }
 
     pub(crate) fn file(path: &Path, problem: impl Into<String>) -> Self {

@@ -10,6 +10,10 @@ mod codec;
 mod label;
 #[path = "../../flextensor/src/patterns/mod.rs"]
 mod patterns;
+#[path = "../../flextensor/src/sources/checkpoint/pickle.rs"]
+mod pickle;
+#[path = "../../flextensor/src/sources/checkpoint/state_dict.rs"]
+mod state_dict;
 #[path = "../../flextensor/src/profile/stored.rs"]
 mod stored;
 #[path = "../../flextensor/src/text.rs"]
@@ -90,12 +94,25 @@ fn segment(bytes: &[u8]) {
     }
 }
 
+/// The bytes are an archive, or else a pickle by itself.
+fn archive(bytes: &[u8]) {
+    let mut pickle = Vec::new();
+    if let Ok(mut zip) = zip::ZipArchive::new(std::io::Cursor::new(bytes)) {
+        let _ = zip.by_index_raw(0).map(|mut first| std::io::Read::read_to_end(&mut first, &mut pickle));
+    }
+    for view in state_dict::views_in(if pickle.is_empty() { bytes } else { &pickle }).into_iter().flatten() {
+        assert!(view.bytes.start <= view.bytes.end && view.strides.is_none_or(|it| it.len() == view.shape.len()));
+        assert!(view.nested_key.is_none_or(|start| view.key.is_char_boundary(start)));
+    }
+}
+
 static PARSER: std::sync::LazyLock<fn(&[u8])> = std::sync::LazyLock::new(|| match std::env::var("PARSER").as_deref() {
+    Ok("archive") => archive,
     Ok("pattern") => pattern,
     Ok("packed") => packed,
     Ok("profile") => profile,
     Ok("segment") => segment,
-    _ => panic!("set PARSER to pattern, packed, profile or segment"),
+    _ => panic!("set PARSER to archive, pattern, packed, profile or segment"),
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| PARSER(bytes));

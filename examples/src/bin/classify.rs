@@ -37,7 +37,7 @@ fn main() -> Result<()> {
     let unreadable = || format!("cannot read the image {}", arguments.image.display());
     let bytes = std::fs::read(&arguments.image).with_context(unreadable)?;
     let image = imagenet::load_image_and_resize224_from_memory(&bytes).with_context(unreadable)?;
-    let path = hub::locate(&arguments.model, &[])?;
+    let path = hub::locate(&arguments.model, &[], &[])?;
     let model = arguments
         .offloading
         .load(arguments.budget, &path, Some(Kind::Float), |vs| Opaque(resnet::resnet50(vs, 1000)))?;

@@ -49,7 +49,7 @@ fn main() -> Result<()> {
     let text = std::fs::read_to_string(&arguments.text)
         .with_context(|| format!("cannot read {}", arguments.text.display()))?;
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let folder = hub::locate(&arguments.model, &["config.json", "tokenizer.json"])?;
+    let folder = hub::locate(&arguments.model, &["config.json", "tokenizer.json"], &[])?;
     let shape = Shape::read(&folder)?;
     let ids = hub::encode(&hub::tokenizer(&folder)?, &text)?;
     ensure!(ids.len() > 1, "{} needs at least two tokens", arguments.text.display());

@@ -1,17 +1,18 @@
 //! A model that a runtime has taken over.
 
-use super::annotate::{Found, Offloadable, Visitor};
+use super::annotate::{Found, Offloadable, Opaque, Visitor};
 use super::config::Config;
-use super::model::{self, Checkpoint, Findings, Inventory};
+use super::model::{self, Arrivals, Checkpoint, Findings, Inventory};
 use super::runtime::Runtime;
 use super::variables::Variables;
 use crate::error::{Error, Result};
+use crate::sources::Skeleton;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::sync::Arc;
-use tch::Device;
 use tch::nn::{self, VarStore};
+use tch::{CModule, Device, Tensor};
 
 impl Runtime {
     /// Builds a model whose variables stream from a checkpoint.
@@ -28,10 +29,88 @@ impl Runtime {
         checkpoint: impl Into<Checkpoint>,
         construct: impl FnOnce(&nn::Path<'_>) -> M,
     ) -> Result<Offloaded<M>> {
+        self.load_with(checkpoint.into(), |vs| Ok(construct(vs)))
+    }
+
+    /// Like [`load`](Self::load), for a constructor that may fail.
+    ///
+    /// # Errors
+    ///
+    /// As for [`load`](Self::load), or [`Error::Constructor`] with the constructor's error as its source.
+    pub fn try_load<M: Offloadable, E: Into<Box<dyn std::error::Error + Send + Sync>>>(
+        &self,
+        checkpoint: impl Into<Checkpoint>,
+        construct: impl FnOnce(&nn::Path<'_>) -> Result<M, E>,
+    ) -> Result<Offloaded<M>> {
+        self.load_with(checkpoint.into(), |vs| construct(vs).map_err(Error::constructor))
+    }
+
+    fn load_with<M: Offloadable>(
+        &self,
+        checkpoint: Checkpoint,
+        construct: impl FnOnce(&nn::Path<'_>) -> Result<M>,
+    ) -> Result<Offloaded<M>> {
         let open = |path: &Path| self.open(path);
         let check = |inventory: &Inventory| self.check_patterns(inventory);
+        self.wrap_loaded(model::load(&self.adopter(), checkpoint, (&open, self.spill()), construct, check)?)
+    }
+
+    /// Loads a TorchScript module, traced or scripted, whose tensors stream from its file. As with `CModule::load`, the
+    /// module's own code may run, so the file must be one that you trust.
+    ///
+    /// ```no_run
+    /// let runtime = flextensor::Runtime::new(flextensor::Config::new())?;
+    /// let module = runtime.load_module("resnet50.pt")?;
+    /// let logits = module.forward_ts(&[tch::Tensor::ones([1, 3, 224, 224], (tch::Kind::Float, runtime.device()))])?;
+    /// # Ok::<(), flextensor::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be read or holds no module, a pattern matches nothing, or the budget is too small.
+    pub fn load_module(&self, path: impl AsRef<Path>) -> Result<Offloaded<Opaque<CModule>>> {
+        let Skeleton { archive, storages } = Skeleton::of(&self.open(path.as_ref())?)?;
+        let load = || Ok(CModule::load_data_on_device(&mut &archive[..], self.device())?);
+        self.take_over_with(Arrivals::StandFor(storages), load, |module| module.named_parameters().unwrap_or_default())
+    }
+
+    /// Runs a closure that builds a model and loads its weights by itself, as a library's pipeline does, and takes over the
+    /// tensors that it leaves alive on the runtime's device. [`Offloaded::var_store`] has them, under numbers.
+    ///
+    /// Each tensor that libtorch reads from an archive, such as a `.ot` file, goes to the spill file at once, so only one is
+    /// in memory at a time. tch reads a safetensors file whole, which nothing here can prevent.
+    ///
+    /// ```no_run
+    /// # struct Pipeline;
+    /// # impl Pipeline { fn new(_: &str) -> std::io::Result<Self> { Ok(Self) } }
+    /// let runtime = flextensor::Runtime::new(flextensor::Config::new())?;
+    /// let pipeline = runtime.take_over(|| Pipeline::new("rust_model.ot"))?;
+    /// # Ok::<(), flextensor::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the closure fails or leaves no tensors, the budget is too small, or the spill file cannot be written.
+    pub fn take_over<M, E: Into<Box<dyn std::error::Error + Send + Sync>>>(
+        &self,
+        construct: impl FnOnce() -> Result<M, E>,
+    ) -> Result<Offloaded<Opaque<M>>> {
+        self.take_over_with(Arrivals::Spill, || construct().map_err(Error::constructor), |_| Vec::new())
+    }
+
+    fn take_over_with<M>(
+        &self,
+        arrivals: Arrivals,
+        construct: impl FnOnce() -> Result<M>,
+        names: impl FnOnce(&M) -> Vec<(String, Tensor)>,
+    ) -> Result<Offloaded<Opaque<M>>> {
+        let check = |inventory: &Inventory| self.check_patterns(inventory);
         let (model, vars, findings) =
-            model::load(&self.adopter(), &checkpoint.into(), (&open, self.spill()), construct, check)?;
+            model::take_over(&self.adopter(), (arrivals, self.spill()), construct, names, check)?;
+        self.wrap_loaded((Opaque(model), vars, findings))
+    }
+
+    fn wrap_loaded<M: Offloadable>(&self, (model, vars, findings): (M, VarStore, Findings)) -> Result<Offloaded<M>> {
         if !self.is_enabled() {
             model::release(&Inventory::of(&model, &vars), self.device())?;
         }
@@ -78,7 +157,7 @@ impl Runtime {
 
     fn wrap<M>(&self, model: M, vars: VarStore, findings: Findings) -> Offloaded<M> {
         self.engine().trim();
-        Offloaded { model, vars: Variables { store: vars, runtime: self.clone() }, _findings: self.publish(findings) }
+        Offloaded { model, vars: Variables { store: vars, runtime: self.clone() }, findings: self.publish(findings) }
     }
 }
 
@@ -97,7 +176,7 @@ pub fn offload<M: Offloadable>(model: M, config: Config) -> Result<Offloaded<M>>
 pub struct Offloaded<M> {
     model: M,
     vars: Variables,
-    _findings: Arc<Findings>,
+    findings: Arc<Findings>,
 }
 
 impl<M: Offloadable> Offloaded<M> {
@@ -124,6 +203,22 @@ impl<M: Offloadable> Offloaded<M> {
     /// If a weight cannot be read, or the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         model::save(&Inventory::of(&self.model, &self.vars), path.as_ref())
+    }
+
+    /// The variables that the checkpoint lacked, and that [kept their initial values](Checkpoint::allow_missing), sorted.
+    pub fn missing(&self) -> &[String] {
+        &self.findings.missing
+    }
+
+    /// Gives every variable that has been written the bits that it was loaded with, within the budget. That undoes a merged
+    /// LoRA exactly, as subtracting it again does not.
+    ///
+    /// # Errors
+    ///
+    /// If the model did not come from [`load`](Runtime::load), a variable has another shape now, or the checkpoint cannot be
+    /// read. The call can be repeated.
+    pub fn revert(&self) -> Result<()> {
+        self.findings.origins.revert(&self.vars)
     }
 
     /// Makes its tensors ordinary ones on `device`, where they then take their full size, outside any budget.

@@ -5,7 +5,7 @@ use super::model::{self, Adopter, Findings, Inventory};
 use crate::devices::{self, Cpu, Cuda, cuda, host_memory};
 use crate::engine::{Controller, Engine, Limit, Settings, Sharing};
 use crate::error::{Error, Result};
-use crate::report::{Curve, Forecast, Report, Timeline};
+use crate::report::{Counters, Curve, Forecast, Report, Timeline};
 use crate::sources::{Cache, Caching, DataFile, Spill, Throttle};
 use crate::sync::Mutex;
 use std::fmt;
@@ -226,6 +226,12 @@ impl Runtime {
         }
         report.memory.unmanaged_bytes = report.unmanaged.iter().map(|tensor| tensor.bytes).sum();
         report
+    }
+
+    /// The totals of a [`report`](Self::report) alone. They cost next to nothing, so another thread may poll them for a
+    /// progress bar.
+    pub fn counters(&self) -> Counters {
+        self.0.engine.controller().map(Controller::counters).unwrap_or_default()
     }
 
     /// The latest timed passes, for a trace viewer.

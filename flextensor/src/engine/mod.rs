@@ -114,6 +114,11 @@ impl Engine {
         self.lock().is_ok_and(|state| state.catalog.iter().any(|(_, weight)| weight.label.is_hidden))
     }
 
+    /// Whether an operator may have changed a weight.
+    pub fn is_written(&self, id: RangeId) -> bool {
+        !self.lock().is_ok_and(|state| !state.catalog[id].is_written)
+    }
+
     pub fn is_on_demand(&self, id: RangeId) -> bool {
         self.lock().is_ok_and(|state| state.catalog[state.catalog.canonical(id)].label.on_demand)
     }

@@ -153,6 +153,18 @@ impl Call {
         unsafe { ffi::ft_call_number(self.0, index) }
     }
 
+    /// An argument that is a storage on the CPU whose memory no allocator of libtorch's manages. Only before the answer.
+    pub fn borrowed_storage(&self, index: usize) -> Option<Storage> {
+        // SAFETY: the call is live, and keeps the storage alive.
+        unsafe { NonNull::new(ffi::ft_call_borrowed_storage(self.0, index)).map(|raw| Storage::retain(raw.as_ptr())) }
+    }
+
+    /// Puts a storage in the place of an argument. Only before the answer.
+    pub fn set_storage(&mut self, index: usize, storage: &Storage) {
+        // SAFETY: the call and the storage are live.
+        unsafe { ffi::ft_call_set_storage(self.0, index, storage.identity() as *mut _) }
+    }
+
     /// Only before the answer.
     pub fn arguments(&self, each: impl FnMut(Operand)) {
         self.tensors(Which::Arguments, each);

@@ -180,6 +180,9 @@ unsafe extern "C" {
     pub fn ft_call_is_set(call: *const Call, index: usize) -> bool;
     /// An argument that is an integer, or the length of one that is a list.
     pub fn ft_call_number(call: *const Call, index: usize) -> i64;
+    /// Null unless the argument is a storage on the CPU that cannot be resized.
+    pub fn ft_call_borrowed_storage(call: *const Call, index: usize) -> *mut StorageImpl;
+    pub fn ft_call_set_storage(call: *mut Call, index: usize, storage: *mut StorageImpl);
     pub fn ft_call_tensors(call: *const Call, which: Which, callback: OperandCallback, context: *mut c_void);
     /// Moves CPU tensors that have dimensions to a GPU, in the arguments that `mask` has a bit for.
     pub fn ft_call_move(call: *mut Call, mask: u64, cuda_index: c_int) -> Failure;

@@ -6,6 +6,7 @@ mod bert;
 mod callers;
 mod costs;
 mod disk;
+mod formats;
 mod interfaces;
 mod models;
 mod race;
@@ -13,12 +14,13 @@ mod ranges;
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 7] = [
+    let parts: [(&str, fn()); 8] = [
         ("costs", costs::run),
         ("interfaces", interfaces::run),
         ("models", models::run),
         ("ranges", ranges::run),
         ("callers", callers::run),
+        ("formats", formats::run),
         ("disk", disk::run),
         ("huge", models::run_huge),
     ];

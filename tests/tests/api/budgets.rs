@@ -12,7 +12,10 @@ fn the_smallest_budget_that_an_error_names_works_and_one_byte_less_does_not(devi
     let Err(Error::BudgetTooSmall { smallest, .. }) = fixture.load_with(config(device, 1)) else { panic!("it fitted") };
     // The wide layer may stay in place, so a square one sets the least.
     for budget in [1, MATRIX, smallest - 1] {
-        assert_fails(fixture.load_with(config(device, budget)), &["`0.layers.3.weight` and 1 more", &smallest.to_string()]);
+        assert_fails(
+            fixture.load_with(config(device, budget)),
+            &["`0.layers.3.weight` and 1 more", &smallest.to_string()],
+        );
     }
     for budget in [smallest, 10 * MATRIX, 11 * MATRIX, 12 * MATRIX, 13 * MATRIX] {
         fixture.assert_same_under(budget, |(stack, wide)| stack.forward(&x).apply(wide));

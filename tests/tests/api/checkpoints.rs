@@ -176,12 +176,13 @@ fn files_that_are_not_checkpoints_are_named_for_what_they_are() {
     let fixture = Fixture::new(CPU, Stack::of(6));
     let whole = fs::read(fixture.path()).unwrap();
     let huge_header = [&(200_u64 << 20).to_le_bytes()[..], b"{}"].concat();
-    let cases: [(&[u8], &str); 9] = [
+    let cases: [(&[u8], &str); 10] = [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS pointer"),
         (&whole[..whole.len() / 2], "truncated"),
         (&whole[..40], "truncated"),
-        (b"PK\x03\x04\0\0\0\0archive/data.pkl", "PyTorch pickle"),
-        (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", "PyTorch pickle"),
+        (b"PK\x03\x04\0\0\0\0archive/data.pkl", "damaged archive"),
+        (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", "before 1.6"),
+        (b"GGUF\x03\0\0\0", "GGUF file"),
         (b"", "empty"),
         (b"<!DOCTYPE html><html>", "not a safetensors file"),
         (&huge_header, "limit of 32 MiB"),
@@ -193,7 +194,7 @@ fn files_that_are_not_checkpoints_are_named_for_what_they_are() {
     }
     fs::rename(fixture.path(), fixture.folder.path().join("pytorch_model.bin")).unwrap();
     assert_fails(load_stack(fixture.path()), &["cannot open", "model.safetensors"]);
-    assert_fails(load_stack(fixture.folder.path()), &["PyTorch pickle"]);
+    assert_fails(load_stack(fixture.folder.path()), &["pytorch_model.bin", "invalid safetensors header"]);
 }
 
 #[test]

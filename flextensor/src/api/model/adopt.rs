@@ -1,6 +1,7 @@
 //! Hands a model's storages to the engine. After an error the model is as it was.
 
 use super::inventory::{Holding, Inventory};
+use super::revert::Origins;
 use crate::api::annotate::LAYER_TENSORS;
 use crate::api::config::{Config, Progress, WeightInfo, device_name};
 use crate::engine::{Contents, Engine, Label};
@@ -18,11 +19,17 @@ use tch::{Device, Tensor};
 /// One operator takes all the tensors of a recurrent layer.
 const RECURRENT_TENSORS: [&str; 5] = ["weight_ih_", "weight_hh_", "weight_hr_", "bias_ih_", "bias_hh_"];
 
-/// What users should know of a model that was taken over.
+/// What a constructor computes from variables may always take this much memory before it is spilled.
+const LEAST_ROOM: u64 = 256 << 10;
+
+/// What has been learnt of a model while it was taken over.
 #[derive(Default)]
 pub struct Findings {
     pub unmanaged: Vec<Unmanaged>,
     pub unused: Vec<String>,
+    /// Variables that have kept their initial values.
+    pub missing: Vec<String>,
+    pub origins: Origins,
 }
 
 pub struct Adopter<'a> {
@@ -51,6 +58,12 @@ impl Drop for MovedOut {
 }
 
 impl Adopter<'_> {
+    /// The bytes that a constructor may keep in memory of what it computes, for a model of so many.
+    pub fn room_to_construct(&self, bytes: u64) -> Result<usize> {
+        // The other half is for the operator that is being computed.
+        Ok((self.engine.controller()?.room_for(bytes)? / 2).max(LEAST_ROOM) as usize)
+    }
+
     /// `homes` has the storages whose bytes lie elsewhere. All others hold their own.
     pub fn adopt<M>(
         &self,

@@ -1,32 +1,51 @@
 //! A checkpoint, and how its tensors map to a model's.
 
 use crate::error::{Error, Result};
-use crate::sources::{Catalog, Open};
+use crate::sources::{Caching, Catalog, DataFile, Open};
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use tch::Kind;
 
-type Rename = Box<dyn Fn(&str) -> String>;
+pub(super) type Rename = Box<dyn Fn(&str) -> String>;
 
 /// Where [`Runtime::load`](crate::Runtime::load) finds the weights. Any path converts into one.
 ///
-/// The path may be a safetensors file, a sharded index, a folder that holds either, or a model's folder in the Hugging
-/// Face cache.
+/// The path may be a safetensors file, an archive of PyTorch or tch (`.bin`, `.pt`, `.pth`, `.ot`), a sharded index, a
+/// folder that holds any of those, or a model's folder in the Hugging Face cache.
 ///
 /// ```
-/// let checkpoint = flextensor::Checkpoint::new("bert").strip_prefix("bert.").kind(tch::Kind::Half);
+/// use tch::Kind;
+///
+/// let checkpoint = flextensor::Checkpoint::new("bert")
+///     .strip_prefix("bert.")
+///     .overlay("adapter.safetensors")
+///     .allow_missing(["classifier"])
+///     .kind(Kind::BFloat16)
+///     .kind_for("*.LayerNorm", Kind::Float);
 /// ```
 #[must_use]
 pub struct Checkpoint {
     pub(super) path: PathBuf,
-    pub(super) kind: Option<Kind>,
     renames: Vec<Rename>,
+    overlays: Vec<Self>,
+    pub(super) rules: Rules,
+}
+
+/// What a checkpoint says of variables.
+#[derive(Default)]
+pub(super) struct Rules {
+    pub key_of: Vec<Rename>,
+    pub optional: Vec<String>,
+    pub kind: Option<Kind>,
+    pub kinds: Vec<(String, Kind)>,
+    pub applies_scales: bool,
 }
 
 impl Checkpoint {
     /// The checkpoint at `path`, as it is.
     pub fn new(path: impl AsRef<Path>) -> Self {
-        Self { path: path.as_ref().to_owned(), kind: None, renames: Vec::new() }
+        Self { path: path.as_ref().to_owned(), renames: Vec::new(), overlays: Vec::new(), rules: Rules::default() }
     }
 
     /// Gives every floating-point weight this dtype, converting it as it streams.
@@ -34,7 +53,14 @@ impl Checkpoint {
     /// Without this a variable takes the dtype in the file, as with `VarStore::load`, unless its constructor chose
     /// another than the default `f32`.
     pub fn kind(mut self, kind: Kind) -> Self {
-        self.kind = Some(kind);
+        self.rules.kind = Some(kind);
+        self
+    }
+
+    /// Like [`kind`](Self::kind), for the variables whose names match a pattern. The first pattern that matches counts, and
+    /// each must match some variable.
+    pub fn kind_for(mut self, pattern: impl Into<String>, kind: Kind) -> Self {
+        self.rules.kinds.push((pattern.into(), kind));
         self
     }
 
@@ -50,16 +76,79 @@ impl Checkpoint {
         self.rename(move |key| key.strip_prefix(&prefix).unwrap_or(key).to_owned())
     }
 
+    /// Puts a prefix before every key.
+    pub fn add_prefix(self, prefix: impl Into<String>) -> Self {
+        let prefix = prefix.into();
+        self.rename(move |key| format!("{prefix}{key}"))
+    }
+
+    /// Maps the name of each variable to its key, as that is after any renaming. Two variables may have one key.
+    pub fn key_of(mut self, key_of: impl Fn(&str) -> String + 'static) -> Self {
+        self.rules.key_of.push(Box::new(key_of));
+        self
+    }
+
+    /// Lets the variables that match these patterns keep their initial values if the checkpoint lacks them.
+    /// [`Offloaded::missing`](crate::Offloaded::missing) names those that did.
+    pub fn allow_missing(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.rules.optional.extend(patterns.into_iter().map(Into::into));
+        self
+    }
+
+    /// Adds another checkpoint, such as an adapter or a new head, whose tensors take the place of those with the same keys.
+    /// Each of the two renames its own keys. All else is said on this one, and holds for both.
+    pub fn overlay(mut self, other: impl Into<Self>) -> Self {
+        self.overlays.push(other.into());
+        self
+    }
+
+    /// Multiplies each 8-bit weight by the scale that is stored beside it: one number, or one for each row or block. The
+    /// product is formed in `f32`, once, and streams from the spill file in the variable's dtype.
+    pub fn apply_scales(mut self) -> Self {
+        self.rules.applies_scales = true;
+        self
+    }
+
+    /// Its keys, sorted and as they are after any renaming, for a constructor that depends on what a file has.
+    ///
+    /// # Errors
+    ///
+    /// If the checkpoint cannot be read.
+    pub fn keys(&self) -> Result<Vec<String>> {
+        let open = |path: &Path| DataFile::open(path, Caching::Bypass, None).map(Arc::new);
+        let mut keys: Vec<_> = self.open(&open)?.entries.into_keys().collect();
+        keys.sort_unstable();
+        Ok(keys)
+    }
+
     pub(super) fn open(&self, open: Open) -> Result<Catalog> {
         let mut catalog = Catalog::open(&self.path, open)?;
         for rename in &self.renames {
             for (key, entry) in std::mem::take(&mut catalog.entries) {
                 let name = rename(&key);
-                if catalog.entries.contains_key(&name) {
-                    return Err(Error::file(&self.path, format!("has two tensors that are both renamed to `{name}`")));
+                match catalog.entries.get(&name) {
+                    Some(_) if entry.is_alias => {}
+                    Some(other) if !other.is_alias => {
+                        return Err(Error::file(
+                            &self.path,
+                            format!("has two tensors that are both renamed to `{name}`"),
+                        ));
+                    }
+                    _ => drop(catalog.entries.insert(name, entry)),
                 }
-                catalog.entries.insert(name, entry);
             }
+        }
+        for overlay in &self.overlays {
+            let Rules { key_of, optional, kind, kinds, applies_scales } = &overlay.rules;
+            if key_of.len() + optional.len() + kinds.len() > 0 || kind.is_some() || *applies_scales {
+                let path = overlay.path.display();
+                return Err(Error::Argument(format!(
+                    "the overlay {path} may only rename; say the rest on the checkpoint below it"
+                )));
+            }
+            let other = overlay.open(open)?;
+            catalog.entries.extend(other.entries);
+            catalog.bytes += other.bytes;
         }
         Ok(catalog)
     }
@@ -73,6 +162,6 @@ impl<P: AsRef<Path>> From<P> for Checkpoint {
 
 impl fmt::Debug for Checkpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Checkpoint").field("path", &self.path).field("kind", &self.kind).finish_non_exhaustive()
+        f.debug_struct("Checkpoint").field("path", &self.path).field("kind", &self.rules.kind).finish_non_exhaustive()
     }
 }

@@ -1,15 +1,15 @@
 //! One variable's values in a checkpoint.
 
+use super::origin::{Origin, Scale};
 use crate::error::Result;
-use crate::sources::{BOUNCE, Conversion, Entry, Extent, Home, Memory};
+use crate::sources::{BOUNCE, Entry, Memory};
 use crate::torch::Facts;
 use tch::{Device, Kind, Tensor};
 
-/// A variable, and the bytes of its values in the dtype that it is to have.
+/// A variable, and its values in the dtype that it is to have.
 pub struct Filling {
     pub variable: Tensor,
-    pub kind: Kind,
-    pub extent: Extent,
+    pub origin: Origin,
 }
 
 /// Whether a tensor's elements are all of its storage.
@@ -24,9 +24,10 @@ pub fn is_float(kind: Kind) -> bool {
 }
 
 impl Filling {
-    /// `wanted` is the dtype for all floating-point weights. The error completes a sentence about the variable.
-    pub fn new(variable: &Tensor, entry: &Entry, wanted: Option<Kind>) -> Result<Self, String> {
-        let stored = entry.kind.map_err(|dtype| format!("has the dtype {dtype}, which tch does not support"))?;
+    /// `wanted` is the dtype for a floating-point weight. The error completes a sentence about the variable.
+    pub fn new(variable: &Tensor, entry: &Entry, wanted: Option<Kind>, scale: Option<Scale>) -> Result<Self, String> {
+        let mut origin = Origin::new(entry, None, scale)?;
+        let stored = if origin.is_scaled() { Kind::Float } else { origin.kind };
         if variable.size() != entry.shape {
             return Err(format!("has the shape {:?}, but the model needs {:?}", entry.shape, variable.size()));
         }
@@ -39,33 +40,23 @@ impl Filling {
         if variable.requires_grad() && !is_float(kind) && kind != Kind::ComplexFloat {
             return Err(format!("is {kind:?}, which cannot have gradients; make it with `zeros_no_train`"));
         }
-        let conversion = (kind != stored).then_some(Conversion { from: stored, to: kind });
-        Ok(Self { variable: variable.shallow_clone(), kind, extent: Extent { conversion, ..entry.extent.clone() } })
+        origin.kind = kind;
+        Ok(Self { variable: variable.shallow_clone(), origin })
     }
 
-    /// Whether the file holds its storage's bytes as they are.
+    /// Whether its values are its storage's bytes, in their order.
     pub fn is_whole(&self) -> bool {
         covers(&self.variable) && self.variable.is_contiguous()
     }
 
-    pub fn home(&self) -> Home {
-        Home::File(self.extent.clone())
-    }
-
-    /// On the CPU.
-    pub fn values(&self) -> Result<Tensor> {
-        self.home().to_tensor(&self.variable.size(), self.kind)
-    }
-
     pub fn copy_in(&self) -> Result<()> {
-        let values = self.values()?;
-        Ok(tch::no_grad(|| self.variable.shallow_clone().f_copy_(&values))?)
+        self.origin.copy_into(&self.variable)
     }
 
     /// Whether the variable now has these values.
     pub fn is_in_place(&self) -> Result<bool> {
         let found = self.variable.f_detach()?.f_to_device_(Device::Cpu, self.variable.f_kind()?, false, true)?;
-        have_same_bits(&found, &self.values()?)
+        have_same_bits(&found, &self.origin.values()?)
     }
 
     /// Whether the file gives this variable the values that `whole` gives it, as another view of its storage.
@@ -75,18 +66,26 @@ impl Filling {
         else {
             return Ok(true);
         };
-        if !self.variable.is_contiguous() || self.kind != whole.kind {
-            let view =
-                whole.values()?.f_as_strided(self.variable.size(), self.variable.stride(), facts.offset as i64)?;
-            return have_same_bits(&view, &self.values()?);
+        let is_plain = self.variable.is_contiguous() && self.origin.kind == whole.origin.kind;
+        let Some((home, whole_home)) = self.origin.in_place().zip(whole.origin.in_place()).filter(|_| is_plain) else {
+            let view = whole.origin.values()?.f_as_strided(
+                self.variable.size(),
+                self.variable.stride(),
+                facts.offset as i64,
+            )?;
+            return have_same_bits(&view, &self.origin.values()?);
+        };
+        let [own, other] = [self, whole].map(|it| (it.origin.entry.place(), &it.origin.entry.kind));
+        if own == other && facts.offset == 0 {
+            return Ok(true);
         }
-        let size = self.kind.elt_size_in_bytes();
+        let size = self.origin.kind.elt_size_in_bytes();
         let (offset, len) = (facts.offset * size, self.variable.numel() * size);
         let (mut own, mut other) = (Memory::new(BOUNCE.min(len))?, Memory::new(BOUNCE.min(len))?);
         for start in (0..len).step_by(BOUNCE) {
             let [own, other] = [&mut own, &mut other].map(|buffer| &mut buffer.as_mut()[..BOUNCE.min(len - start)]);
-            self.home().read(start, own)?;
-            whole.home().read(offset + start, other)?;
+            home.read(start, own)?;
+            whole_home.read(offset + start, other)?;
             if own != other {
                 return Ok(false);
             }

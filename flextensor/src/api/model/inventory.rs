@@ -85,6 +85,18 @@ impl Inventory {
         }
     }
 
+    /// Adds a tensor as if a `VarStore` had it.
+    pub fn add_variable(&mut self, name: &str, view: &Tensor) {
+        let mut position = Position::default();
+        (position.name.path, position.is_variable) = (name.to_owned(), true);
+        self.add(view, &position);
+    }
+
+    /// The position of the storage that a tensor lies on, if that is known.
+    pub fn holding_of(&self, view: &Tensor) -> Option<usize> {
+        self.by_storage.get(&Facts::of(view)?.storage).copied()
+    }
+
     /// The first part that hides its tensors, unless there are variables to find them by.
     pub fn unreachable_part(&self) -> Option<&str> {
         let part = self.opaque.first().filter(|_| !self.has_variables())?;
@@ -112,8 +124,7 @@ impl Inventory {
 
     /// Notes a tensor if it lies on a known storage. Says whether it does.
     pub fn add_view(&mut self, view: &Tensor) -> bool {
-        let Some((facts, &at)) = Facts::of(view).and_then(|facts| Some((facts, self.by_storage.get(&facts.storage)?)))
-        else {
+        let Some((facts, at)) = Facts::of(view).zip(self.holding_of(view)) else {
             return false;
         };
         if self.known_views.insert(facts.identity) {

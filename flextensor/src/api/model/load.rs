@@ -4,8 +4,10 @@ use super::adopt::{Adopter, Findings};
 use super::checkpoint::Checkpoint;
 use super::filling::{Filling, covers};
 use super::inventory::{Holding, Inventory};
+use super::mapping::Mapping;
 use super::matching::{Matches, Source, conflict, match_variables};
-use super::supplier::Supplier;
+use super::revert::Origins;
+use super::supplier::{Arrivals, Supplier};
 use crate::api::annotate::Offloadable;
 use crate::error::{Error, Result};
 use crate::report::Unmanaged;
@@ -13,43 +15,44 @@ use crate::sources::{Home, Memory, Open, Spill};
 use crate::torch::deferred::{self, Stored, Tape, Values};
 use crate::torch::{Facts, Storage};
 use rustc_hash::FxHashMap;
-use std::any::Any;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use tch::nn::{self, VarStore};
 
-/// What a constructor computes from variables may always take this much memory before it is spilled.
-const LEAST_ROOM: u64 = 256 << 10;
-
 pub fn load<M: Offloadable>(
     adopter: &Adopter,
-    checkpoint: &Checkpoint,
+    checkpoint: Checkpoint,
     (open, spill): (Open, Arc<Spill>),
-    construct: impl FnOnce(&nn::Path) -> M,
+    construct: impl FnOnce(&nn::Path) -> Result<M>,
     check: impl FnOnce(&Inventory) -> Result<()>,
 ) -> Result<(M, VarStore, Findings)> {
-    let (catalog, vars) = (Rc::new(checkpoint.open(open)?), VarStore::new(adopter.device));
-    // The other half is for the operator that is being computed.
-    let room = (adopter.engine.controller()?.room_for(catalog.bytes)? / 2).max(LEAST_ROOM) as usize;
-    let supplier = Supplier::new(&vars, catalog.clone(), checkpoint.kind, spill, room);
+    let (catalog, vars) = (checkpoint.open(open)?, VarStore::new(adopter.device));
+    let (room, mapping) = (adopter.room_to_construct(catalog.bytes)?, Rc::new(Mapping::new(catalog, checkpoint.rules)));
+    let supplier = Supplier::new(&vars, mapping.clone(), Arrivals::Stay, spill.clone(), room);
     let (model, tape) = deferred::record(Box::new(supplier), || construct(&vars.root()))?;
-    let (mut inventory, mut findings) = (Inventory::of(&model, &vars), Findings::default());
+    let inventory = model.as_ref().map_or_else(|_| Inventory::of_tensors(&vars), |model| Inventory::of(model, &vars));
+    let (mut inventory, mut findings) = (inventory, Findings::default());
     // Constants are computed even after an error, since the constructor may have left some outside the model.
     let computed = compute_constants(tape, &mut inventory, &mut findings);
+    let model = model?;
     check(&inventory)?;
-    let Matches { sources, unused } = match_variables(&inventory, &catalog, checkpoint)?;
-    let (mut homes, mut copies) = (computed?, Vec::new());
-    findings.unused = unused;
-    drop(catalog);
+    mapping.check_patterns(inventory.holdings.iter().flat_map(Holding::variables).map(|(name, _)| name))?;
+    let Matches { sources, unused, initial } = match_variables(&inventory, &mapping, &spill, &checkpoint.path)?;
+    let (mut homes, mut fillings, mut copies) = (computed?, Vec::new(), Vec::new());
+    (findings.unused, findings.missing) = (unused, initial);
+    drop(mapping);
 
     for (at, source) in sources {
-        prepare(&mut inventory.holdings[at], &source, &mut homes)?;
-        if let Source::Parts(parts) = source {
-            copies.push(parts);
+        prepare(&mut inventory.holdings[at], &source, &spill, &mut homes)?;
+        match source {
+            Source::Whole(name, filling) => fillings.push((name, filling)),
+            Source::Parts(parts) => copies.push(parts),
         }
     }
     adopter.adopt::<M>(&inventory, homes, &mut findings)?;
-    copies.iter().try_for_each(|parts| copy_in(parts, checkpoint))?;
+    copies.iter().try_for_each(|parts| copy_in(parts, &checkpoint.path))?;
+    findings.origins = Origins::new(fillings.into_iter().chain(copies.into_iter().flatten()));
     Ok((model, vars, findings))
 }
 
@@ -62,7 +65,7 @@ fn compute_constants(
 ) -> Result<FxHashMap<usize, Home>> {
     let hidden: Vec<_> = tape.take_live_views().into_iter().filter(|view| !inventory.add_view(view)).collect();
     let (values, mut derived) = tape.finish()?;
-    let mut supplier = (values as Box<dyn Any>).downcast::<Supplier>().expect("the tape gives back what it was given");
+    let mut supplier = Supplier::from_tape(values);
 
     // A view may have stayed on the storage that its variable has left, as for another dtype.
     let constants = inventory.holdings.iter().filter(|holding| holding.variables().next().is_none());
@@ -89,28 +92,28 @@ fn compute_constants(
 }
 
 /// Gives a storage its dtype and, unless it keeps some of the constructor's values, its home.
-fn prepare(holding: &mut Holding, source: &Source, homes: &mut FxHashMap<usize, Home>) -> Result<()> {
+fn prepare(holding: &mut Holding, source: &Source, spill: &Spill, homes: &mut FxHashMap<usize, Home>) -> Result<()> {
     let covering = match source {
-        Source::Whole(filling) => Some(filling),
+        Source::Whole(_, filling) => Some(filling),
         Source::Parts(parts) => parts.iter().map(|(_, filling)| filling).find(|filling| covers(&filling.variable)),
     };
     // If only part of the storage is in the file, it keeps the constructor's dtype too.
     let Some(covering) = covering else { return Ok(()) };
     let declared = covering.variable.kind();
-    if covering.kind != declared {
+    if covering.origin.kind != declared {
         if holding.views.iter().any(|view| view.f_kind().ok() != Some(declared)) {
-            let (name, kind) = (holding.name(), covering.kind);
+            let (name, kind) = (holding.name(), covering.origin.kind);
             return Err(Error::Model(format!(
                 "`{name}` is viewed in two dtypes, so its constructor must make it {kind:?}"
             )));
         }
-        holding.bytes = covering.variable.numel() * covering.kind.elt_size_in_bytes();
+        holding.bytes = covering.variable.numel() * covering.origin.kind.elt_size_in_bytes();
         let storage = Storage::placeholder(holding.bytes, covering.variable.device());
-        holding.views.iter().try_for_each(|view| storage.rebind(view, Some(covering.kind)))?;
+        holding.views.iter().try_for_each(|view| storage.rebind(view, Some(covering.origin.kind)))?;
         homes.remove(&std::mem::replace(&mut holding.storage, storage.identity()));
     }
     let home = match source {
-        Source::Whole(filling) => filling.home(),
+        Source::Whole(_, filling) => filling.origin.home(spill)?,
         Source::Parts(_) => Home::Memory(Arc::new(Memory::sparse(holding.bytes)?)),
     };
     homes.insert(holding.storage, home);
@@ -118,7 +121,7 @@ fn prepare(holding: &mut Holding, source: &Source, homes: &mut FxHashMap<usize, 
 }
 
 /// Copies the variables of one storage in. Where they overlap, they must agree.
-fn copy_in(parts: &[(String, Filling)], checkpoint: &Checkpoint) -> Result<()> {
+fn copy_in(parts: &[(String, Filling)], path: &Path) -> Result<()> {
     parts.iter().try_for_each(|(_, filling)| filling.copy_in())?;
     for (at, (name, filling)) in parts.iter().enumerate().rev().skip(1) {
         if filling.is_in_place()? {
@@ -127,7 +130,7 @@ fn copy_in(parts: &[(String, Filling)], checkpoint: &Checkpoint) -> Result<()> {
         filling.copy_in()?;
         let other = parts[at + 1..].iter().find(|(_, other)| other.is_in_place().is_ok_and(|is_there| !is_there));
         let problems = vec![conflict(name, other.map_or("another", |(name, _)| name))];
-        return Err(Error::Mismatch { path: checkpoint.path.clone(), problems });
+        return Err(Error::Mismatch { path: path.to_owned(), problems });
     }
     Ok(())
 }

@@ -1,19 +1,21 @@
 //! Matches a model's variables to the tensors of a checkpoint.
 
-use super::checkpoint::Checkpoint;
 use super::filling::{Filling, covers, is_float};
 use super::inventory::Inventory;
+use super::mapping::Mapping;
+use super::origin::Origin;
 use crate::error::{Error, Result, shorten};
-use crate::sources::{Catalog, Conversion};
+use crate::sources::Spill;
 use rustc_hash::FxHashSet;
+use std::path::Path;
 
-/// Longer lists of mismatches are cut short.
-const MOST_PROBLEMS: usize = 1000;
+/// An error names this many of the variables that are missing, and of those that do not fit.
+const MOST_NAMED: usize = 5;
 
 /// How one storage gets its values.
 pub enum Source {
-    /// The file holds the storage's bytes as they are.
-    Whole(Filling),
+    /// One variable is all of it.
+    Whole(String, Filling),
     /// Its variables are strided, or only part of it, so they are copied in. Each has its name.
     Parts(Vec<(String, Filling)>),
 }
@@ -23,28 +25,35 @@ pub struct Matches {
     pub sources: Vec<(usize, Source)>,
     /// Keys that no variable takes, sorted.
     pub unused: Vec<String>,
+    /// Variables that keep their initial values, sorted.
+    pub initial: Vec<String>,
 }
 
-/// One error lists all the variables that do not fit.
-pub fn match_variables(inventory: &Inventory, catalog: &Catalog, checkpoint: &Checkpoint) -> Result<Matches> {
+/// One error tells of all the variables that do not fit.
+pub fn match_variables(inventory: &Inventory, mapping: &Mapping, spill: &Spill, path: &Path) -> Result<Matches> {
     let (mut sources, mut problems, mut missing, mut used) = (Vec::new(), Vec::new(), Vec::new(), FxHashSet::default());
-    let mut widened = Vec::new();
+    let (mut widened, mut initial, entries) = (Vec::new(), Vec::new(), &mapping.catalog.entries);
     for (at, holding) in inventory.holdings.iter().enumerate() {
         let (mut fillings, mut absent) = (Vec::new(), Vec::new());
         for (name, variable) in holding.variables() {
-            let Some(entry) = catalog.entries.get(name) else {
-                absent.push(name);
-                continue;
-            };
-            used.insert(name);
-            match Filling::new(variable, entry, checkpoint.kind) {
-                Ok(filling) => fillings.push((name, filling)),
-                Err(problem) => problems.push(format!("`{name}` {problem}")),
+            match mapping.filling(name, variable) {
+                Some(Ok(filling)) => fillings.push((name, filling)),
+                Some(Err(problem)) => problems.push(format!("`{name}` {problem}")),
+                None => absent.push((name, variable)),
             }
+            used.insert(mapping.key_of(name).into_owned());
         }
         // Tied variables need to be stored only once, under any of their names.
-        if !fillings.iter().any(|(_, filling)| covers(&filling.variable)) {
-            missing.extend(absent);
+        let is_covered = fillings.iter().any(|(_, filling)| covers(&filling.variable));
+        let is_initial = holding.variables().all(|(name, _)| mapping.keeps_initial_values(name));
+        for (name, variable) in absent.into_iter().filter(|_| !is_covered) {
+            if is_initial && !holding.facts().is_managed {
+                let filling = Filling::new(variable, &Origin::spilled(variable, spill)?, mapping.kind_of(name), None);
+                fillings.push((name, filling.map_err(|problem| Error::Model(format!("`{name}` {problem}")))?));
+                initial.push(name.to_owned());
+            } else {
+                missing.push(name);
+            }
         }
         if holding.facts().is_managed && !fillings.is_empty() {
             return Err(Error::Model(format!(
@@ -52,36 +61,50 @@ pub fn match_variables(inventory: &Inventory, catalog: &Catalog, checkpoint: &Ch
                 holding.name()
             )));
         }
+        let scaled = fillings.iter().filter(|(_, filling)| filling.origin.is_scaled());
+        used.extend(scaled.filter_map(|(name, _)| mapping.scale_of(&mapping.key_of(name))));
         widened.extend(fillings.iter().filter(|(_, filling)| is_dequantised(filling)).map(|(name, _)| *name));
         if let Some(whole) = fillings.iter().position(|(_, filling)| filling.is_whole()) {
             let (name, whole) = fillings.swap_remove(whole);
             for (other, filling) in fillings {
                 problems.extend((!filling.agrees_with(&whole)?).then(|| conflict(name, other)));
             }
-            sources.push((at, Source::Whole(whole)));
+            sources.push((at, Source::Whole(name.to_owned(), whole)));
         } else if !fillings.is_empty() {
             sources.push((at, Source::Parts(fillings.into_iter().map(|(name, it)| (name.to_owned(), it)).collect())));
         }
     }
-    let mut unused: Vec<_> = catalog.entries.keys().filter(|key| !used.contains(key.as_str())).cloned().collect();
+    // A tensor that is used under an alias is used.
+    let aliased: FxHashSet<_> =
+        entries.iter().filter(|(key, it)| it.is_alias && used.contains(*key)).map(|(_, it)| it.place()).collect();
+    let unused =
+        entries.iter().filter(|(key, it)| !(it.is_alias || used.contains(*key) || aliased.contains(&it.place())));
+    let mut unused: Vec<_> = unused.map(|(key, _)| key.clone()).collect();
     unused.sort_unstable();
+    initial.sort_unstable();
     problems.extend(widened.into_iter().filter_map(|name| {
-        let scale = scale_of(name, &unused)?;
-        Some(format!("`{name}` would be converted without its scale `{scale}`; make a variable for that, and apply it"))
+        let (key, own) = (mapping.key_of(name), "make a variable for that, and apply it");
+        let scale = scale_of(&key, &unused)?;
+        let advice = if mapping.scale_of(&key).is_some() { "try `Checkpoint::apply_scales`" } else { own };
+        Some(format!("`{name}` would be converted without its scale `{scale}`; {advice}"))
     }));
-    problems.extend(missing.iter().map(|name| format!("`{name}` is missing")));
-    if used.is_empty() && missing.is_empty() {
+    let count = inventory.holdings.iter().map(|holding| holding.variables().count()).sum::<usize>();
+    if count == 0 {
         return Err(Error::Model("its constructor made no variable under the path that it was given".into()));
     }
-    if problems.is_empty() {
-        return Ok(Matches { sources, unused });
+    if problems.is_empty() && missing.is_empty() {
+        return Ok(Matches { sources, unused, initial });
     }
-    if problems.len() > MOST_PROBLEMS {
-        let others = problems.drain(MOST_PROBLEMS..).len();
-        problems.push(format!("and {others} more"));
-    }
-    problems.extend(missing.first().and_then(|name| hint(name, &unused)));
-    Err(Error::Mismatch { path: checkpoint.path.clone(), problems: problems.into_iter().map(shorten).collect() })
+    let mut lines = vec![format!(
+        "variables: {count}; missing: {}; unfit: {}; unused keys: {}",
+        missing.len(),
+        problems.len(),
+        unused.len()
+    )];
+    lines.extend(problems.into_iter().take(MOST_NAMED));
+    lines.extend(missing.iter().take(MOST_NAMED).map(|name| format!("`{name}` is missing")));
+    lines.extend(missing.first().map(|name| hint(&mapping.key_of(name), &unused)));
+    Err(Error::Mismatch { path: path.to_owned(), problems: lines.into_iter().map(shorten).collect() })
 }
 
 pub fn conflict(first: &str, second: &str) -> String {
@@ -90,8 +113,7 @@ pub fn conflict(first: &str, second: &str) -> String {
 
 /// Whether eight bits become a wider floating-point type, as quantised weights do once their scale is applied.
 fn is_dequantised(filling: &Filling) -> bool {
-    let widens = |Conversion { from, to }| from.elt_size_in_bytes() == 1 && to.elt_size_in_bytes() > 1 && is_float(to);
-    filling.extent.conversion.is_some_and(widens)
+    filling.origin.is_widened_without_scale() && is_float(filling.origin.kind)
 }
 
 /// The key, among these sorted ones, under which quantisers store the scale of a weight.
@@ -105,15 +127,22 @@ fn scale_of<'a>(name: &str, keys: &'a [String]) -> Option<&'a String> {
         .or_else(|| siblings.next().map(|at| &keys[at]))
 }
 
-/// Points at an unused key that may be meant for a missing variable.
-fn hint(missing: &str, unused: &[String]) -> Option<String> {
-    let prefix = unused.iter().find_map(|key| key.strip_suffix(missing).filter(|prefix| prefix.ends_with('.')));
-    Some(match prefix {
-        Some(prefix) => format!("the checkpoint has `{prefix}{missing}`; try `Checkpoint::strip_prefix({prefix:?})`"),
-        None => format!(
-            "unused in the checkpoint: {}, such as `{}`; see `Checkpoint::rename`",
-            unused.len(),
-            unused.first()?
-        ),
-    })
+/// The change that would probably find a key that is missing.
+fn hint(missing: &str, unused: &[String]) -> String {
+    let is_prefix = |prefix: &&str| prefix.ends_with('.');
+    let surplus = unused.iter().find_map(|key| key.strip_suffix(missing).filter(is_prefix));
+    let lacking =
+        unused.iter().filter_map(|key| missing.strip_suffix(&**key).filter(is_prefix)).min_by_key(|it| it.len());
+    match (surplus, lacking, unused.first()) {
+        (Some(prefix), ..) => {
+            format!("the checkpoint has `{prefix}{missing}`; try `Checkpoint::strip_prefix({prefix:?})`")
+        }
+        (_, Some(prefix), _) => {
+            format!("the checkpoint has `{}`; try `Checkpoint::add_prefix({prefix:?})`", &missing[prefix.len()..])
+        }
+        (.., Some(key)) => {
+            format!("unused in the checkpoint is `{key}`; see `Checkpoint::rename`, `key_of` and `allow_missing`")
+        }
+        _ => "see `Checkpoint::key_of` for a variable that shares a key, and `allow_missing` for a new one".into(),
+    }
 }

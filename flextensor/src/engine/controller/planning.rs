@@ -136,9 +136,11 @@ impl Controller {
             let mut budget = self.knowledge.lock().budget;
             budget.stretch_to(&snapshot.workload);
             self.knowledge.lock().groups.retain(|it| it != group);
-            self.plan(&snapshot, budget.bytes()).is_ok_and(|plan| plan.in_place.len() <= snapshot.plan_in_force().in_place.len())
+            self.plan(&snapshot, budget.bytes())
+                .is_ok_and(|plan| plan.in_place.len() <= snapshot.plan_in_force().in_place.len())
         };
-        if !is_tried && ![roomy, tight].into_iter().any(|group| fits(&group) && self.plan_for(&planning, group).is_ok()) {
+        if !is_tried && ![roomy, tight].into_iter().any(|group| fits(&group) && self.plan_for(&planning, group).is_ok())
+        {
             self.note("the weights of a chunked operation do not fit together, so each chunk moves them".into());
         }
     }

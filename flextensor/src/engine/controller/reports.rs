@@ -1,7 +1,7 @@
 //! Turns measurements and plans into reports, forecasts and timelines.
 
 use super::snapshot::{Forms, Snapshot};
-use super::{Controller, Limit};
+use super::{Controller, Knowledge, Limit};
 use crate::engine::catalog::{Catalog, ModelId, Weight};
 use crate::engine::state::State;
 use crate::error::Result;
@@ -89,8 +89,7 @@ impl Controller {
             link_bytes_per_second: snapshot.workload.link.rate,
         });
         let knowledge = self.knowledge.lock();
-        let (budget, plans, profiles_loaded) = (knowledge.budget, knowledge.plans, knowledge.profiles_loaded);
-        let reverted_plans = knowledge.reverted_plans;
+        let budget = knowledge.budget;
         let notes = knowledge.notes.iter().cloned().chain(host.notes).collect();
         drop(knowledge);
         let state = self.shared.lock();
@@ -101,13 +100,6 @@ impl Controller {
             working_bytes: budget.working_bytes(),
             host_bytes: host.host_bytes,
             ..memory(&state)
-        };
-        let counters = Counters {
-            passes: state.callers.passes(),
-            plans,
-            reverted_plans,
-            profiles_loaded,
-            ..state.transfers.counters()
         };
         let (blocks, models) = shares(&state, &period, timing.map_or(1.0, |timing| timing.link_bytes_per_second));
         drop(state);
@@ -121,7 +113,29 @@ impl Controller {
             larger.find(|more| now.pass_seconds >= 1.05 * more.pass_seconds).map(|more| (now, more))
         };
         let verdict = report::verdict(&memory, timing.as_ref(), self.device().traits().source, with_more);
-        Report { device, verdict, memory, counters, timing, blocks, models, notes, ..Report::default() }
+        Report {
+            device,
+            verdict,
+            memory,
+            counters: self.counters(),
+            timing,
+            blocks,
+            models,
+            notes,
+            ..Report::default()
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        let &Knowledge { plans, reverted_plans, profiles_loaded, .. } = &*self.knowledge.lock();
+        let state = self.shared.lock();
+        Counters {
+            passes: state.callers.passes(),
+            plans,
+            reverted_plans,
+            profiles_loaded,
+            ..state.transfers.counters()
+        }
     }
 
     pub fn timeline(&self) -> Timeline {

@@ -66,6 +66,9 @@ pub(super) fn answer(call: &mut Call, rule: &Rule, run: impl FnOnce(&mut Call) -
             if rule.class != Class::PassesThrough {
                 call.argument(0).into_iter().for_each(|tensor| with_tape(|tape| tape.note_replacement(tensor)));
             }
+            if rule.class == Class::Replaces {
+                with_tape(|tape| tape.note_arrival(call))?;
+            }
             if call.pass_on() {
                 with_tape(|tape| tape.note_views(call));
             }

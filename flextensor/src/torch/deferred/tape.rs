@@ -35,6 +35,10 @@ pub trait Values: Any {
     fn room(&self) -> usize;
     /// Keeps a copy of a storage's bytes, or drops it with `false`.
     fn set_spilled(&mut self, storage: &Storage, is_spilled: bool) -> Result<()>;
+    /// libtorch has just read this storage from an archive. Returns a spilled one to take its place, if any should.
+    fn take_over(&mut self, read: &Storage) -> Result<Option<Storage>>;
+    /// Makes `to` a spilled tensor with the values of `from`, if that takes no copy. Says whether it did.
+    fn share_home(&mut self, to: &Tensor, from: &Tensor) -> bool;
 }
 
 /// An operator that has not run. Storages go by their identity, once for each tensor that the recording owns.
@@ -108,6 +112,30 @@ impl Tape {
         self.values.note_replacement(tensor, is_pending);
     }
 
+    /// A call is about to put a tensor onto a storage, which is how libtorch makes those that it reads from an archive.
+    pub(super) fn note_arrival(&mut self, call: &mut Call) -> Result<()> {
+        let Some(read) = call.borrowed_storage(1).filter(|it| it.bytes().numel() > 0) else { return Ok(()) };
+        self.values.take_over(&read)?.into_iter().for_each(|storage| call.set_storage(1, &storage));
+        Ok(())
+    }
+
+    /// Answers a `copy_` onto a tensor that nothing has read yet, as `VarStore::load` makes, without running either that or
+    /// the tensor's initialiser. Says whether it could.
+    fn skip_copy(&mut self, call: &mut Call) -> bool {
+        let Some((to, from)) = call.argument(0).zip(call.argument(1)) else { return false };
+        let Some(storage) = Facts::of(&to).map(|facts| facts.storage) else { return false };
+        let touches = self.touches.get(&storage).map_or(&[][..], |touches| &touches.all).to_vec();
+        let is_unread =
+            touches.iter().filter_map(|&index| self.entries[index].as_ref()).all(|it| it.written[..] == [storage]);
+        if !is_unread || !self.values.share_home(&to, &from) {
+            return false;
+        }
+        let dropped: Vec<_> = touches.into_iter().filter_map(|index| self.entries[index].take()).collect();
+        dropped.iter().flat_map(|entry| &entry.storages).for_each(|&storage| self.disown(storage));
+        call.answer_with(Some(&to));
+        true
+    }
+
     /// Leaves the generators as they would be if every operator so far had run.
     pub(super) fn settle_draws(&mut self) -> Result<()> {
         self.draws.settle()
@@ -119,6 +147,9 @@ impl Tape {
 
     /// Records a call, or else gets its operands ready for it to run now.
     pub(super) fn defer(&mut self, call: &mut Call, rule: &Rule) -> Result<Option<Operands>> {
+        if rule.class == Class::Copies && self.skip_copy(call) {
+            return Ok(None);
+        }
         let writes = rule.writes(call);
         let (mut storages, mut written) = (SmallVec::new(), SmallVec::new());
         // The placeholders of a recording keep their size, and only some operators' random numbers can be counted.

@@ -224,6 +224,14 @@ int64_t ft_call_number(const Call* call, size_t index) noexcept {
     return value.isList() ? value.toListRef().size() : value.isInt() ? value.toInt() : -1;
 }
 
+c10::StorageImpl* ft_call_borrowed_storage(const Call* call, size_t index) noexcept {
+    if (index >= arguments(call).size() || !arguments(call)[index].isStorage()) return nullptr;
+    auto* storage = arguments(call)[index].toStorage().unsafeGetStorageImpl();
+    return storage->device().is_cpu() && !storage->resizable() ? storage : nullptr;
+}
+
+void ft_call_set_storage(Call* call, size_t index, c10::StorageImpl* storage) noexcept { arguments(call)[index] = share(storage); }
+
 void ft_call_tensors(const Call* call, Which which, void (*callback)(void*, const Operand*), void* context) noexcept {
     auto values = which == RESULTS ? results(call) : arguments(call);
     for (size_t index = 0; index < values.size(); index++) {

@@ -1,19 +1,20 @@
 //! The header of a safetensors file.
 
-use super::file::DataFile;
-use super::home::{Extent, Home};
+use super::Entry;
+use super::state_dict::{MOST_DIMENSIONS, MOST_TENSORS};
 use crate::error::{Error, Result};
+use crate::sources::file::DataFile;
+use crate::sources::home::{Extent, Home};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
-use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 use tch::Kind;
 
 /// A header takes about 120 bytes for each tensor.
 const LONGEST_HEADER: u64 = 32 << 20;
-const MOST_TENSORS: usize = 300_000;
-/// libtorch's kernels take no more.
-const MOST_DIMENSIONS: usize = 64;
 
 const KINDS: [(Dtype, Kind); 15] = [
     (Dtype::BOOL, Kind::Bool),
@@ -34,16 +35,19 @@ const KINDS: [(Dtype, Kind); 15] = [
 ];
 
 /// tch's name for a dtype, or else the file's name for one that tch lacks.
-pub fn kind_of(dtype: Dtype) -> Result<Kind, Dtype> {
-    KINDS.iter().find(|(known, _)| *known == dtype).map(|(_, kind)| *kind).ok_or(dtype)
+fn kind_of(dtype: Dtype) -> Result<Kind, String> {
+    KINDS.iter().find(|(known, _)| *known == dtype).map(|(_, kind)| *kind).ok_or_else(|| dtype.to_string())
 }
 
 /// A JSON object with an entry for each tensor. It is read without a copy in between, and only up to the limit.
-pub struct Entries<T>(pub Vec<(String, T)>);
+pub struct Entries<T> {
+    pub tensors: Vec<(String, T)>,
+    metadata: Option<Box<RawValue>>,
+}
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Entries<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
+        deserializer.deserialize_map(Self { tensors: Vec::new(), metadata: None })
     }
 }
 
@@ -57,9 +61,9 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Entries<T> {
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
-                map.next_value::<IgnoredAny>()?;
-            } else if self.0.len() < MOST_TENSORS {
-                self.0.push((name, map.next_value()?));
+                self.metadata = map.next_value()?;
+            } else if self.tensors.len() < MOST_TENSORS {
+                self.tensors.push((name, map.next_value()?));
             } else {
                 return Err(de::Error::custom(format!("it has more than the limit of {MOST_TENSORS} tensors")));
             }
@@ -68,17 +72,18 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Entries<T> {
     }
 }
 
-/// Returns the tensors and the offset of the data.
-pub fn read(file: &Arc<DataFile>) -> Result<(Vec<(String, TensorInfo)>, u64)> {
-    let (path, len) = (file.path(), file.len());
-    let whole = Home::File(Extent::new(file.clone(), 0));
-    let mut start = vec![0; len.min(64) as usize];
-    whole.read(0, &mut start)?;
-    let header_len = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
+/// Whether a file that starts with these bytes has a header of a length that is allowed.
+pub fn starts(start: &[u8]) -> bool {
     let opens_object = start.iter().skip(8).find(|byte| !byte.is_ascii_whitespace()) == Some(&b'{');
-    let Some(header_len) = header_len.filter(|header_len| opens_object && *header_len <= LONGEST_HEADER) else {
-        return Err(Error::file(path, what_else(&start)));
-    };
+    opens_object && start.first_chunk().is_some_and(|bytes| u64::from_le_bytes(*bytes) <= LONGEST_HEADER)
+}
+
+/// The tensors of a file that `starts` as one.
+pub fn read(file: &Arc<DataFile>) -> Result<Vec<(String, Entry)>> {
+    let (path, len, mut header_len) = (file.path(), file.len(), [0; 8]);
+    let whole = Home::File(Extent::new(file.clone(), 0));
+    whole.read(0, &mut header_len)?;
+    let header_len = u64::from_le_bytes(header_len);
     let data_start = 8 + header_len;
     let cut_short = |expected: u64| {
         Error::file(path, format!("is truncated, as by an unfinished download: it has {len} bytes of {expected}"))
@@ -89,7 +94,8 @@ pub fn read(file: &Arc<DataFile>) -> Result<(Vec<(String, TensorInfo)>, u64)> {
     let mut header = vec![0; header_len as usize];
     whole.read(8, &mut header)?;
     let invalid = |error: &dyn Display| Error::file(path, format!("has an invalid safetensors header: {error}"));
-    let Entries::<TensorInfo>(mut tensors) = serde_json::from_slice(&header).map_err(|error| invalid(&error))?;
+    let Entries::<TensorInfo> { mut tensors, metadata: notes } =
+        serde_json::from_slice(&header).map_err(|error| invalid(&error))?;
     drop(header);
     if let Some((name, _)) = tensors.iter().find(|(_, info)| info.shape.len() > MOST_DIMENSIONS) {
         return Err(invalid(&format!("`{name}` has more than the limit of {MOST_DIMENSIONS} dimensions")));
@@ -101,23 +107,30 @@ pub fn read(file: &Arc<DataFile>) -> Result<(Vec<(String, TensorInfo)>, u64)> {
         expected if len > expected => {
             Err(Error::file(path, format!("has {len} bytes, but its header accounts for {expected}")))
         }
-        _ => Ok((tensors, data_start)),
+        _ => {
+            let entry = |(name, info): (String, TensorInfo)| {
+                let extent = Extent::new(file.clone(), data_start + info.data_offsets.0 as u64);
+                (name, Entry::new(extent, kind_of(info.dtype), info.shape.iter().map(|&size| size as i64).collect()))
+            };
+            Ok(with_aliases(tensors.into_iter().map(entry).collect(), notes))
+        }
     }
 }
 
-/// Names the files that are commonly mistaken for safetensors.
-fn what_else(start: &[u8]) -> &'static str {
-    match start {
-        [] => "is empty, as after a failed download",
-        _ if start.starts_with(b"version https://git-lfs") => {
-            "is a Git LFS pointer, not the weights; run `git lfs pull`"
+/// safetensors' `save_model` stores a tied tensor once, and notes each of its other keys with the one that it kept.
+fn with_aliases(mut entries: Vec<(String, Entry)>, notes: Option<Box<RawValue>>) -> Vec<(String, Entry)> {
+    let notes = notes.and_then(|notes| serde_json::from_str::<Entries<String>>(notes.get()).ok());
+    let mut aliases = BTreeMap::<_, Vec<_>>::new();
+    notes
+        .into_iter()
+        .flat_map(|notes| notes.tensors)
+        .for_each(|(alias, key)| aliases.entry(key).or_default().push(alias));
+    for at in 0..entries.len() {
+        for alias in aliases.remove(&entries[at].0).unwrap_or_default() {
+            entries.push((alias, Entry { is_alias: true, ..entries[at].1.clone() }));
         }
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => "is a PyTorch pickle or archive; convert it to safetensors",
-        [b'G', b'G', b'U', b'F', ..] => "is a GGUF file; only safetensors can be loaded",
-        _ if start.iter().all(|byte| *byte == 0) => "starts with zeros, as after an unfinished download",
-        [_, _, _, _, _, _, _, _, b'{', ..] => "has a header longer than the limit of 32 MiB",
-        _ => "is not a safetensors file",
     }
+    entries
 }
 
 /// The bytes that precede the data of these tensors, in this order, in a safetensors file.

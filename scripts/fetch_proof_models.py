@@ -1,0 +1,27 @@
+#!/usr/bin/env python3
+"""Fetch the checkpoints that `scripts/prove` runs, trace a ResNet-50 into the file that is named, and print their paths."""
+
+import sys
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import ResNetForImageClassification
+
+FILES = ["config.json", "model.safetensors", "vocab.json", "merges.txt"]
+
+for model in ("google-bert/bert-base-uncased", "openai-community/gpt2", "google-t5/t5-small", "facebook/bart-large-cnn"):
+    print(snapshot_download(model, allow_patterns=FILES))
+resnet = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+
+
+class Logits(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.resnet = resnet
+
+    def forward(self, image: torch.Tensor) -> object:
+        return self.resnet(image).logits
+
+
+torch.jit.save(torch.jit.trace(Logits().eval(), torch.ones(1, 3, 224, 224)), sys.argv[1])
+print(sys.argv[1])

@@ -1,0 +1,150 @@
+//! Mapping a file onto a model: keys, new variables, overlays, dtypes, scales, and the way back to its bits.
+
+use flextensor::{Checkpoint, Error};
+use flextensor_tests::*;
+use std::error::Error as _;
+use tch::{Device, Kind, Tensor, nn};
+
+const CPU: Device = Device::Cpu;
+
+#[test]
+fn a_mismatch_is_short_and_names_the_prefix_that_would_fix_it() {
+    let (fixture, x) = (Fixture::new(CPU, Stack::of(40)), input(CPU));
+    let load = |checkpoint| runtime(CPU, 4 * MATRIX).load(checkpoint, |vs| Stack::of(40)(&(vs / "transformer")));
+    let message = load(Checkpoint::new(fixture.path())).unwrap_err().to_string();
+    assert!(message.contains("missing: 80") && message.contains("add_prefix(\"transformer.\")"), "{message}");
+    assert!(message.lines().count() <= 8, "{message}");
+    assert_same(
+        &load(Checkpoint::new(fixture.path()).add_prefix("transformer.")).unwrap().forward(&x),
+        &fixture.plain.forward(&x),
+    );
+}
+
+on_each_device!(variables_share_a_key_by_a_function_or_by_an_alias_in_the_metadata);
+fn variables_share_a_key_by_a_function_or_by_an_alias_in_the_metadata(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(3)), input(device));
+    let checkpoint = Checkpoint::new(fixture.path()).key_of(|name| name.replace("layers.3", "layers.0"));
+    let model = runtime(device, 2 * MATRIX).load(checkpoint, Stack::of(4)).unwrap();
+    assert_same(&model.forward(&x), &fixture.plain.run(&x, [0, 1, 2, 0]));
+
+    let bytes = bytes_of(&x);
+    let kept = safetensors::tensor::TensorView::new(safetensors::Dtype::F32, vec![3, WIDTH as usize], &bytes).unwrap();
+    let notes = [("format", "pt"), ("model.shared", "model.decoder")].map(|(key, value)| (key.into(), value.into()));
+    let path = fixture.folder.path().join("tied.safetensors");
+    safetensors::serialize_to_file([("model.decoder", kept)], Some(notes.into()), &path).unwrap();
+    let model = runtime(device, MATRIX)
+        .load(Checkpoint::new(path).strip_prefix("model."), |vs| vs.zeros("shared", &x.size()))
+        .unwrap();
+    assert_same(&model, &x);
+    assert!(model.runtime().report().unused.is_empty());
+}
+
+#[test]
+fn a_new_head_keeps_the_initial_values_that_it_would_have_had_and_is_named() {
+    alone(|| {
+        let (fixture, x) = (Fixture::new(CPU, Stack::of(4)), input(CPU));
+        let construct = |vs: &nn::Path| {
+            tch::manual_seed(7);
+            (Stack::of(4)(vs), layer(vs / "head"))
+        };
+        let head = construct(&nn::VarStore::new(CPU).root()).1;
+        let load = |checkpoint: Checkpoint| runtime(CPU, 2 * MATRIX).load(checkpoint, construct);
+        let allowing = |pattern| Checkpoint::new(fixture.path()).allow_missing([pattern, "layers.0"]);
+        let model = load(allowing("head")).unwrap();
+        assert_eq!(model.missing(), ["head.bias", "head.weight"]);
+        assert_same(&model.0.forward(&x).apply(&model.1), &fixture.plain.forward(&x).apply(&head));
+        assert_same(&load(allowing("head").kind(Kind::Half)).unwrap().1.ws, &head.ws.to_kind(Kind::Half));
+        assert_fails(load(allowing("head.bias")), &["missing: 1", "`head.weight` is missing"]);
+        assert_fails(load(allowing("haed")), &["`haed`"]);
+    });
+}
+
+on_each_device!(later_files_override_earlier_ones_and_each_pattern_has_its_dtype);
+fn later_files_override_earlier_ones_and_each_pattern_has_its_dtype(device: Device) {
+    let (base, other) = (Fixture::new(device, Stack::of(4)), Fixture::new(device, |vs| layer(vs / "new")));
+    let overlay = || Checkpoint::new(other.path()).rename(|key| key.replace("new", "layers.2"));
+    let checkpoint = || Checkpoint::new(base.path()).overlay(overlay()).kind(Kind::BFloat16);
+    let load = |checkpoint: Checkpoint| runtime(device, 2 * MATRIX).load(checkpoint, Stack::of(4));
+    let model = load(checkpoint().kind_for("*.bias", Kind::Float).kind_for("layers.1", Kind::Half)).unwrap();
+    let [a, b, _, d] = &base.plain.layers[..] else { unreachable!() };
+    for (at, expected) in [a, b, &other.plain, d].into_iter().enumerate() {
+        assert_same(&model.layers[at].ws, &expected.ws.to_kind(if at == 1 { Kind::Half } else { Kind::BFloat16 }));
+        assert_same(model.layers[at].bs.as_ref().unwrap(), expected.bs.as_ref().unwrap());
+    }
+    assert_fails(load(checkpoint().kind_for("*.norm", Kind::Float)), &["`*.norm`"]);
+    assert_fails(load(checkpoint().overlay(overlay().kind(Kind::Half))), &["may only rename"]);
+}
+
+on_each_device!(eight_bit_weights_are_multiplied_by_the_scales_beside_them);
+fn eight_bit_weights_are_multiplied_by_the_scales_beside_them(device: Device) {
+    let (file, shape) = (tempfile::NamedTempFile::new().unwrap(), [9000, 300]);
+    let weight = Tensor::randn(shape, tch::kind::FLOAT_CPU).to_kind(Kind::Float8e4m3fn);
+    let load =
+        |checkpoint: Checkpoint| runtime(device, 4 * MIB).load(checkpoint, |vs| (vs / "up").zeros("weight", &shape));
+    let write = |key, scale: &Tensor| {
+        write_raw(
+            file.path(),
+            0,
+            &[(key, "F32", scale.size(), bytes_of(scale)), ("up.weight", "F8_E4M3", shape.into(), bytes_of(&weight))],
+        );
+    };
+    for (key, sizes, block) in [
+        ("up.weight_scale", &[][..], [9000, 300]),
+        ("up.weight_scale", &[9000, 1], [1, 300]),
+        ("up.weight_scale_inv", &[71, 3], [128, 128]),
+    ] {
+        let scale = Tensor::rand(sizes, tch::kind::FLOAT_CPU);
+        write(key, &scale);
+        let spread = |it: Tensor, dim: usize| {
+            it.repeat_interleave_self_int(block[dim], dim as i64, None).narrow(dim as i64, 0, shape[dim])
+        };
+        let expected = weight.to_kind(Kind::Float) * (0..2).fold(scale.atleast_2d(), spread);
+        let model = load(Checkpoint::new(file.path()).apply_scales()).unwrap();
+        assert_same(&model, &expected);
+        assert!(model.runtime().report().unused.is_empty());
+        assert_same(
+            &load(Checkpoint::new(file.path()).apply_scales().kind(Kind::BFloat16)).unwrap(),
+            &expected.to_kind(Kind::BFloat16),
+        );
+        assert_fails(load(Checkpoint::new(file.path()).kind(Kind::BFloat16)), &[key, "apply_scales"]);
+    }
+    write("up.weight_scale", &Tensor::ones([7], tch::kind::FLOAT_CPU));
+    assert_fails(load(Checkpoint::new(file.path()).apply_scales()), &["whose shape [7] does not fit"]);
+}
+
+on_each_device!(revert_undoes_a_merge_exactly_and_touches_nothing_else);
+fn revert_undoes_a_merge_exactly_and_touches_nothing_else(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(8)), input(device));
+    for budget in [3 * MATRIX, 20 * MATRIX] {
+        let model = fixture.load(budget);
+        model.revert().unwrap();
+        assert_eq!(model.runtime().report().memory.held_bytes, 0);
+        for _ in 0..2 {
+            tch::no_grad(|| {
+                model.layers.iter().step_by(2).for_each(|layer| drop(layer.ws.shallow_clone().addmm_(&x.tr(), &x)));
+                model.layers[1].ws.shallow_clone().set_data(&model.layers[1].ws.cos());
+            });
+            assert!(!model.forward(&x).equal(&fixture.plain.forward(&x)));
+            model.revert().unwrap();
+            assert_same(&model.forward(&x), &fixture.plain.forward(&x));
+        }
+        assert!(model.runtime().report().memory.peak_held_bytes <= budget);
+    }
+    assert_fails(
+        runtime(device, 3 * MATRIX).offload(fixture.twin().0).unwrap().revert(),
+        &["only a model from `load`"],
+    );
+}
+
+#[test]
+fn a_constructors_error_is_the_source_of_the_loads() {
+    let (fixture, runtime) = (Fixture::new(CPU, Stack::of(2)), runtime(CPU, 2 * MATRIX));
+    let load = |depth: &str| {
+        runtime.try_load(fixture.path(), |vs| {
+            (layer(vs / "layers" / 0), depth.parse::<u8>()).1.map(|_| layer(vs / "layers" / 1))
+        })
+    };
+    let error = load("deep").unwrap_err();
+    assert!(matches!(error, Error::Constructor(_)) && error.source().unwrap().to_string().contains("invalid digit"));
+    assert_same(&load("2").unwrap().ws, &fixture.plain.layers[1].ws);
+}
