@@ -5,6 +5,9 @@ import sys
 
 import torch
 from huggingface_hub import snapshot_download
+
+# PyTorch 2.16 still has it, but no longer exports it.
+from torch.jit._trace import trace
 from transformers import ResNetForImageClassification
 
 FILES = ["config.json", "model.safetensors", "vocab.json", "merges.txt"]
@@ -23,5 +26,5 @@ class Logits(torch.nn.Module):
         return self.resnet(image).logits
 
 
-torch.jit.save(torch.jit.trace(Logits().eval(), torch.ones(1, 3, 224, 224)), sys.argv[1])
+trace(Logits().eval(), torch.ones(1, 3, 224, 224)).save(sys.argv[1])
 print(sys.argv[1])

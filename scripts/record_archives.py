@@ -4,9 +4,15 @@
 import argparse
 import os
 from collections import OrderedDict
+from io import BytesIO
 from pathlib import Path
+from zipfile import ZipFile
 
 import torch
+
+# PyTorch 2.16 still has these, but no longer exports them.
+from torch.jit._freeze import freeze
+from torch.jit._script import script
 
 FOLDER = Path(__file__).resolve().parent.parent / "tests/data/archives"
 
@@ -27,6 +33,14 @@ class Gated(torch.nn.Module):
         for layer in self.layers:
             x = layer(x).tanh() if x.sum() > 0 else layer(x).cos()
         return torch.add(self.norm(x), self.repeats[1])
+
+
+def save_without_sources(module: torch.jit.ScriptModule, path: Path) -> None:
+    """Leaves out the debugging records, which name the folders that the sources were in."""
+    with ZipFile(BytesIO(module.save_to_buffer())) as whole, ZipFile(path, "w") as archive:
+        for record in whole.infolist():
+            if not record.filename.endswith(".debug_pkl"):
+                archive.writestr(record, whole.read(record))
 
 
 def main() -> None:
@@ -54,9 +68,9 @@ def main() -> None:
     torch.save({"whole": base, "trap": Command()}, FOLDER / "command.pt")
     torch.save({"whole": base, "arguments": argparse.Namespace(rate=0.1)}, FOLDER / "namespace.pt")
     torch.save({"whole": torch.view_as_complex(base.view(8, 6, 2)).conj()}, FOLDER / "conjugate.pt")
-    module = torch.jit.script(Gated().eval())
-    torch.jit.save(torch.jit.freeze(module), FOLDER / "frozen.pt")
-    torch.jit.save(module, FOLDER / "scripted.pt")
+    module = script(Gated().eval())
+    save_without_sources(freeze(module), FOLDER / "frozen.pt")
+    save_without_sources(module, FOLDER / "scripted.pt")
 
 
 if __name__ == "__main__":

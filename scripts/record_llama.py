@@ -41,8 +41,8 @@ def record(config: dict[str, Any]) -> dict[str, Any]:
         angles = torch.arange(weight.numel(), dtype=torch.float64).square() * 0.37 + rank
         weight.copy_(angles.sin().view(weight.shape) * 0.4)
     for tokens in STEPS:
-        output = model(torch.tensor([tokens]), past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
+        output = model(torch.tensor([tokens]), cache=cache, use_cache=True)
+        cache = output.cache
         logits.append([round(logit, 5) for logit in output.logits[0, -1].tolist()])
     # A configuration as people write it, and as transformers saves it.
     return {"configs": [config, json.loads(model.config.to_json_string())], "logits": logits}

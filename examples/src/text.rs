@@ -87,7 +87,7 @@ fn compile(source: String) -> Result<Environment<'static>> {
     let failure = |message: String| Error::new(ErrorKind::InvalidOperation, message);
     templates.add_function("raise_exception", move |message: String| Err::<String, _>(failure(message)));
     templates.add_function("strftime_now", move |format: String| {
-        jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| failure(error.to_string()))
+        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(|error| failure(error.to_string()))
     });
     // Jinja reads any line ending as a line feed.
     templates.add_template_owned("chat", source.replace("\r\n", "\n"))?;

@@ -53,7 +53,7 @@ impl Settings {
         }
         let mut settings: Self = serde_json::from_value(json)?;
         // As in transformers, for a model that samples.
-        settings.top_k = settings.top_k.or(Some(50).filter(|_| settings.do_sample == Some(true)));
+        settings.top_k = settings.top_k.or((settings.do_sample == Some(true)).then_some(50));
         settings.check().map(|()| settings)
     }
 

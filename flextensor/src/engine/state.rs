@@ -165,11 +165,13 @@ impl Guard<'_> {
         }
         let commands = self.pool.take_commands();
         self.in_turn(|state| {
-            commands.iter().fold(Ok(()), |earlier, command| {
+            let mut first = Ok(());
+            for command in &commands {
                 let outcome = Transfers::run(state, command);
                 state.pool.finish(command, outcome.is_ok());
-                earlier.and(outcome)
-            })
+                first = first.and(outcome);
+            }
+            first
         })
     }
 

@@ -247,7 +247,7 @@ proptest! {
         prop_assert!(fastest(&workload, least).is_some() && fastest(&workload, least - 1).is_none());
         let budget = least + (workload.ample_budget() as f64 * share) as u64;
         let plan = slowdown.map_or_else(|| fastest(&workload, budget), |slowdown| leanest(&workload, budget, slowdown));
-        let plan = if budget % 8 == 0 { refine(&workload, plan.unwrap(), budget) } else { plan.unwrap() };
+        let plan = if budget.is_multiple_of(8) { refine(&workload, plan.unwrap(), budget) } else { plan.unwrap() };
         prop_assert!(replay(&workload, &plan).1 <= budget && plan.ring % 512 == 0);
         for (item, choice) in workload.items.iter().zip(&plan.choices) {
             prop_assert!(item.fixed.is_none_or(|fixed| choice.resident == (fixed == Placement::Resident)));

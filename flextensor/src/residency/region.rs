@@ -96,7 +96,12 @@ mod tests {
         assert_eq!(cache, Region { start: 512, run: 25_600, stride: 1 << 18, count: 16 });
         assert_eq!((cache.bytes(), cache.is_contiguous()), (16 * 25_600, false));
         assert_eq!(of(0, &[(768, 9216), (768, 4)]), (0..767 * 9216 + 3072).into());
-        assert_eq!(cache.union(cache), cache);
+        assert_eq!((cache.hull(), cache.cost()), (512..512 + (15 << 18) + 25_600, 16 * (25_600 + 16_384)));
+        assert_eq!(cache.rounded_runs(4096, 4 << 20).nth(1), Some(1 << 18..(1 << 18) + 28_672));
+        // The first has too small a gap, and the second too many runs for what they save.
+        assert!(of(0, &[(2, 100_000), (24_000, 4)]).is_contiguous() && of(0, &[(50, 12_000), (10, 4)]).is_contiguous());
+        assert_eq!(of(0, &[(3, 0), (1, 1 << 30), (2, 1 << 20)]).bytes(), 8);
+        assert_eq!([cache.union(cache), cache.union(Region::default()), Region::default().union(cache)], [cache; 3]);
         assert_eq!(cache.union(Region::default()).union((0..8).into()), (0..cache.hull().end).into());
     }
 

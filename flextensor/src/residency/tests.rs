@@ -240,6 +240,58 @@ fn admitted_ranges_give_way_oldest_first_if_they_could_stream() {
     assert_eq!((pool.make_room(20, 60, |_| true), pool.resident_bytes()), (Some(vec![ids[2]]), 41));
 }
 
+#[test]
+fn a_range_that_comes_on_the_device_is_stored_before_it_leaves_and_an_extract_needs_its_slot() {
+    let mut rig = Rig::new(10, &[10, 1]);
+    rig.pool.add(rig.ids[0], size(10), true);
+    assert!(rig.pool.is_present(rig.ids[0]));
+    assert_eq!((rig.pool.evict(rig.ids[0]), rig.run()), (false, "spill 0".into()));
+    rig.pool.add_extract(rig.ids[1], rig.ids[0], Some(11), false);
+    assert_eq!(rig.pin(&[1]), Pinning::NoRoom);
+}
+
+#[test]
+fn a_window_starts_afresh_when_a_range_that_it_counts_on_is_evicted_or_reassigned() {
+    for is_reassigned in [false, true] {
+        let (mut rig, window) = (Rig::new(20, &[10; 2]), &mut Window::default());
+        rig.fill(window, &[0, 1]);
+        if is_reassigned {
+            rig.pool.assign(rig.ids[0], STREAMED, size(10));
+            assert_eq!(rig.fill(window, &[1]), "");
+            assert_eq!(rig.pool.frames[rig.ids[0]].wanted, 0);
+        } else {
+            rig.pool.evict(rig.ids[1]);
+            assert_eq!(rig.fill(window, &[0, 1]), "waste 1, Later 1 at 10");
+        }
+    }
+}
+
+#[test]
+fn a_window_that_found_no_room_follows_a_fetch_by_another() {
+    let (mut rig, window) = (Rig::new(20, &[10; 3]), &mut Window::default());
+    rig.pool.want(rig.ids[0]);
+    rig.operator(0);
+    rig.pin(&[1]);
+    assert_eq!(rig.fill(window, &[2]), "Demand 1 at 10");
+    assert_eq!(rig.operator(2), "evict 0, Demand 2 at 0");
+    rig.fill(window, &[2]);
+    assert_eq!(rig.pool.frames[rig.ids[2]].wanted, 1);
+}
+
+#[test]
+fn a_partial_fetch_is_never_of_a_packed_range_and_ends_with_its_range() {
+    let (mut rig, window) = (Rig::new(100, &[60, 70, 80]), &mut Window::default());
+    rig.pool.assign(rig.ids[1], Choice { packed: true, ..STREAMED }, size(70));
+    assert_eq!(rig.fill(window, &[0, 1]), "Later 0 at 0");
+    rig.pool.assign(rig.ids[1], STREAMED, size(70));
+    assert_eq!(rig.fill(window, &[0, 1]), "part 1 60..100");
+    window.reset(&mut rig.pool);
+    assert_eq!(rig.fill(window, &[0, 2]), "");
+    rig.pool.remove(rig.ids[1]);
+    window.reset(&mut rig.pool);
+    assert_eq!(rig.fill(window, &[0, 2]), "part 2 60..100");
+}
+
 proptest! {
     #![proptest_config(crate::seeded(300))]
 

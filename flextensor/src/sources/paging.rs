@@ -5,6 +5,7 @@ use super::home::Extent;
 use super::mapping::Mapping;
 use super::memory::{PAGE, Span};
 use crate::error::Result;
+use crate::sync::Join;
 use rustix::mm::{self, Advice};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -31,7 +32,7 @@ pub struct Paged {
     /// Set if the weight is written. Reads go through the view that the file keeps.
     writable: Option<Mapping>,
     /// What stops the thread when it is dropped, and what waits for that.
-    trimmer: Option<(Sender<()>, Box<dyn FnOnce() + Send>)>,
+    trimmer: Option<(Sender<()>, Join)>,
     may_end: Option<Instant>,
 }
 

@@ -15,8 +15,11 @@ pub use {
     parking_lot::{Mutex, MutexGuard},
 };
 
-/// Starts a thread, and returns what waits for its end. `None` if the system has no thread to give.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<Box<dyn FnOnce() + Send>> {
+/// Waits for a thread's end.
+pub type Join = Box<dyn FnOnce() + Send>;
+
+/// Starts a thread. `None` if the system has no thread to give.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<Join> {
     #[cfg(test)]
     if is_scheduled() {
         let thread = shuttle::thread::spawn(work);

@@ -112,7 +112,7 @@ fn what_cannot_be_read_safely_is_refused_by_name() {
     });
     assert_fails(load_whole(file.path()), &["`whole` that reaches past the end"]);
     rewrite(&archive("views.pt"), file.path(), |name, bytes| {
-        drop(name.ends_with("byteorder").then(|| *bytes = b"big".into()))
+        _ = name.ends_with("byteorder").then(|| *bytes = b"big".into())
     });
     assert_fails(load_whole(file.path()), &["big-endian"]);
     // The central directory has each record's method ten bytes after its signature.
@@ -146,7 +146,7 @@ fn pickles_past_the_limits_are_refused_in_bounded_memory() {
         .unwrap();
         for (pickle, problem) in cases {
             rewrite(&archive("views.pt"), file.path(), |name, bytes| {
-                drop(name.ends_with("data.pkl").then(|| *bytes = pickle.into()))
+                _ = name.ends_with("data.pkl").then(|| *bytes = pickle.into())
             });
             assert_fails(load_whole(file.path()), &[problem]);
         }

@@ -164,7 +164,8 @@ impl Controller {
         // The plan on trial gets its passes, unless those are not being timed.
         let is_on_trial = |knowledge: &Knowledge| knowledge.trial.is_some() && knowledge.schedule.wants_timing();
         if passes.is_none() && is_on_trial(&self.knowledge.lock()) {
-            return Ok(self.knowledge.lock().schedule.ask_for_review());
+            self.knowledge.lock().schedule.ask_for_review();
+            return Ok(());
         }
         let (began, period) = (Instant::now(), self.knowledge.lock().profile.to_plan());
         let snapshot = self.snapshot(&period, Forms::Ready);

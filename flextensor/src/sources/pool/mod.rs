@@ -208,7 +208,7 @@ pub struct Pool {
     /// What each thread does first.
     set_up: fn(),
     queue: Arc<Queue>,
-    threads: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
+    threads: Mutex<Vec<sync::Join>>,
 }
 
 impl Pool {

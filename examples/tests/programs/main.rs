@@ -1,59 +1,17 @@
 //! The programs, run as users run them, on tiny models with random weights.
 
+mod conversation;
+mod families;
+mod models;
+
 use flextensor::memory::{Estimate, peak_bytes};
 use flextensor_examples::llama::{Llama, Shape};
+use models::*;
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::Instant;
 use tch::{Device, Kind, Tensor, nn};
 use tempfile::TempDir;
-
-fn run(program: &str, model: &TempDir, flags: &[&str]) -> Result<Value, String> {
-    let mut command = Command::new(program);
-    // The programs find libtorch by themselves.
-    let output = command
-        .env_remove("LD_LIBRARY_PATH")
-        .args(["--json", "--model"])
-        .arg(model.path())
-        .args(flags)
-        .output()
-        .unwrap();
-    serde_json::from_slice(&output.stdout).map_err(|_| String::from_utf8_lossy(&output.stderr).into_owned())
-}
-
-fn llama(model: &TempDir, budget: &str) -> Result<Value, String> {
-    run(env!("CARGO_BIN_EXE_llama"), model, &["--budget", budget, "--prompt-tokens", "5", "--new-tokens", "6"])
-}
-
-/// A folder whose `config.json` has these keys besides the usual ones.
-fn configured(keys: Value) -> TempDir {
-    let mut config = json!({
-        "model_type": "llama", "vocab_size": 512, "hidden_size": 64, "intermediate_size": 128,
-        "num_hidden_layers": 12, "num_attention_heads": 4,
-    });
-    config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
-    let folder = TempDir::new().unwrap();
-    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    folder
-}
-
-fn random_llama(keys: Value, kind: Kind) -> TempDir {
-    let (folder, vars) = (configured(keys), nn::VarStore::new(Device::Cpu));
-    Llama::new(&vars.root(), &Shape::read(folder.path()).unwrap());
-    let random = |(name, tensor): (String, Tensor)| (name, (tensor.randn_like() * 0.2).to_kind(kind));
-    let tensors: Vec<_> = vars.variables().into_iter().map(random).collect();
-    Tensor::write_safetensors(&tensors, folder.path().join("model.safetensors")).unwrap();
-    folder
-}
-
-#[track_caller]
-fn assert_same_and_streamed(offloaded: &Value, plain: &Value, key: &str) {
-    assert!(plain[key].is_string() && offloaded[key] == plain[key]);
-    let (memory, counters) = (&offloaded["report"]["memory"], &offloaded["report"]["counters"]);
-    assert!(counters["streamed_bytes"].as_u64().unwrap() > 0);
-    assert!(memory["peak_held_bytes"].as_u64().unwrap() <= memory["budget_bytes"].as_u64().unwrap());
-}
 
 #[test]
 fn llama_gives_the_same_logits_in_each_dtype_and_layout() {
@@ -71,24 +29,6 @@ fn llama_gives_the_same_logits_in_each_dtype_and_layout() {
 }
 
 #[test]
-fn llama_gives_the_logits_of_transformers_however_many_tokens_come_onto_its_cache() {
-    let recorded: Value = serde_json::from_str(include_str!("llama-logits.json")).unwrap();
-    let (folder, vars) = (configured(recorded["config"].clone()), nn::VarStore::new(Device::Cpu));
-    let (model, _no_grad) = (Llama::new(&vars.root(), &Shape::read(folder.path()).unwrap()), tch::no_grad_guard());
-    for (rank, (_, mut weight)) in BTreeMap::from_iter(vars.variables()).into_iter().enumerate() {
-        let angles = Tensor::arange(weight.numel() as i64, tch::kind::DOUBLE_CPU).square() * 0.37 + rank as f64;
-        weight.copy_(&(angles.sin().view_as(&weight) * 0.4));
-    }
-    let steps: Vec<Vec<i64>> = serde_json::from_value(recorded["steps"].clone()).unwrap();
-    let logits: Vec<Vec<f32>> = serde_json::from_value(recorded["logits"].clone()).unwrap();
-    let mut cache = Vec::new();
-    for (tokens, expected) in steps.iter().zip(logits) {
-        let found = model.forward(&Tensor::from_slice(tokens).unsqueeze(0), &mut cache);
-        assert!(found.allclose(&Tensor::from_slice(&expected), 0.0, 1e-4, false), "{tokens:?}: {found}");
-    }
-}
-
-#[test]
 fn llama_does_not_count_what_its_process_did_before_it() {
     let (model, began) = (random_llama(json!({}), Kind::Float), Instant::now());
     let mut shell = Command::new("sh");
@@ -101,7 +41,16 @@ fn llama_does_not_count_what_its_process_did_before_it() {
 #[test]
 fn llama_names_what_it_cannot_run() {
     let cases = [
-        (json!({ "model_type": "gpt2" }), "only \"llama\" is implemented"),
+        (json!({ "model_type": "gpt2" }), "only llama, mistral"),
+        (json!({ "final_logit_softcapping": 30.0 }), "final_logit_softcapping is not implemented"),
+        (json!({ "sliding_window": 8 }), "sliding_window is not implemented for \"llama\""),
+        (json!({ "model_type": "qwen3_moe", "shared_expert_intermediate_size": 8 }), "shared_expert_intermediate_size"),
+        (
+            json!({ "model_type": "qwen3", "num_key_value_heads": 2, "layer_types": ["linear_attention"] }),
+            "linear_attention",
+        ),
+        (json!({ "rope_parameters": { "mrope_section": [2, 3] } }), "mrope_section"),
+        (json!({ "quantization_config": { "bits": 4 } }), "quantization_config"),
         (json!({ "hidden_act": "gelu" }), "gelu is not implemented"),
         (json!({ "rope_scaling": { "type": "yarn", "factor": 2.0 } }), "yarn"),
         (json!({ "num_key_value_heads": 3 }), "does not divide"),
