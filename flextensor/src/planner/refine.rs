@@ -13,8 +13,9 @@ const PATIENCE: usize = 4;
 /// A plan this near to its compute has nothing to gain.
 const GOOD_ENOUGH: f64 = 1.01;
 
-/// Moves a few weights at a time between resident memory and the ring, and keeps each change that does no harm.
-pub fn refine(workload: &Workload, mut best: Plan, budget: u64) -> Plan {
+/// Moves a few weights at a time between resident memory and the ring, and keeps each change that does no harm. It
+/// returns what it has as soon as it `must_stop`.
+pub fn refine(workload: &Workload, mut best: Plan, budget: u64, must_stop: &dyn Fn() -> bool) -> Plan {
     let mut free: Vec<_> = workload.steps().map(|(step, _)| step.item).collect();
     let trials = EFFORT / free.len().max(1);
     free.retain(|&item| workload.items[item].fixed.is_none() && !workload.items[item].is_written);
@@ -22,7 +23,7 @@ pub fn refine(workload: &Workload, mut best: Plan, budget: u64) -> Plan {
     let (mut score, mut last_gain) = (judge.score(&best), 0);
     // With fewer trials than weights it would hardly find anything.
     for trial in (0..trials).filter(|_| trials >= free.len()) {
-        if best.cost.seconds <= GOOD_ENOUGH * compute || trial >= last_gain + PATIENCE * free.len() {
+        if best.cost.seconds <= GOOD_ENOUGH * compute || trial >= last_gain + PATIENCE * free.len() || must_stop() {
             break;
         }
         let mut choices = best.choices.clone();

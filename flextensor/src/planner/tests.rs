@@ -247,7 +247,7 @@ proptest! {
         prop_assert!(fastest(&workload, least).is_some() && fastest(&workload, least - 1).is_none());
         let budget = least + (workload.ample_budget() as f64 * share) as u64;
         let plan = slowdown.map_or_else(|| fastest(&workload, budget), |slowdown| leanest(&workload, budget, slowdown));
-        let plan = if budget.is_multiple_of(8) { refine(&workload, plan.unwrap(), budget) } else { plan.unwrap() };
+        let plan = if budget.is_multiple_of(8) { refine(&workload, plan.unwrap(), budget, &|| false) } else { plan.unwrap() };
         prop_assert!(replay(&workload, &plan).1 <= budget && plan.ring % 512 == 0);
         for (item, choice) in workload.items.iter().zip(&plan.choices) {
             prop_assert!(item.fixed.is_none_or(|fixed| choice.resident == (fixed == Placement::Resident)));
@@ -333,7 +333,7 @@ fn plans_for_uneven_models_come_near_a_linear_programs_bound() {
             let budget = (workload.ample_budget() as f64 * share) as u64;
             let (plan, bound) = (fastest(&workload, budget).unwrap(), lower_bound(&workload, budget));
             let [rough, refined] =
-                [plan.clone(), refine(&workload, plan, budget)].map(|plan| plan.cost.seconds / bound);
+                [plan.clone(), refine(&workload, plan, budget, &|| false)].map(|plan| plan.cost.seconds / bound);
             println!(
                 "UNet {levels:?} at {share} and {} GB/s: {rough:.3} of the bound, and {refined:.3} refined",
                 rate / 1e9

@@ -56,9 +56,8 @@ fn calls_that_change_the_plan_return_within_a_few_passes_of_each_busy_thread(dev
         }
         let waits = calls.map(|(name, call)| {
             let before = passes.load(Relaxed);
-            let t = std::time::Instant::now();
+
             call();
-            eprintln!("{name} {:?} {}", t.elapsed(), runtime.counters().plans);
             (name, (passes.load(Relaxed) - before) / THREADS)
         });
         is_done.store(true, Relaxed);

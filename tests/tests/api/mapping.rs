@@ -77,7 +77,7 @@ fn later_files_override_earlier_ones_and_each_pattern_has_its_dtype(device: Devi
 
 on_each_device!(eight_bit_weights_are_multiplied_by_the_scales_beside_them);
 fn eight_bit_weights_are_multiplied_by_the_scales_beside_them(device: Device) {
-    let (file, shape) = (tempfile::NamedTempFile::new().unwrap(), [9000, 300]);
+    let (file, shape) = (tempfile::NamedTempFile::new().unwrap(), [9000, 310]);
     let weight = Tensor::randn(shape, tch::kind::FLOAT_CPU).to_kind(Kind::Float8e4m3fn);
     let load =
         |checkpoint: Checkpoint| runtime(device, 4 * MIB).load(checkpoint, |vs| (vs / "up").zeros("weight", &shape));
@@ -89,8 +89,8 @@ fn eight_bit_weights_are_multiplied_by_the_scales_beside_them(device: Device) {
         );
     };
     for (key, sizes, block) in [
-        ("up.weight_scale", &[][..], [9000, 300]),
-        ("up.weight_scale", &[9000, 1], [1, 300]),
+        ("up.weight_scale", &[][..], [9000, 310]),
+        ("up.weight_scale", &[9000, 1], [1, 310]),
         ("up.weight_scale_inv", &[71, 3], [128, 128]),
     ] {
         let scale = Tensor::rand(sizes, tch::kind::FLOAT_CPU);

@@ -14,10 +14,9 @@ struct Pipeline {
 }
 
 impl Pipeline {
-    fn new(path: &Path, device: Device, depth: usize, kind: Kind) -> Result<Self, TchError> {
+    fn new(path: &Path, device: Device, construct: impl Fn(&nn::Path) -> Stack, kind: Kind) -> Result<Self, TchError> {
         let mut vars = nn::VarStore::new(device);
-        let (stack, positions) =
-            (Stack::of(depth)(&vars.root()), Tensor::ones([WIDTH], (kind, device)).cumsum(0, kind).sin());
+        let (stack, positions) = (construct(&vars.root()), Tensor::ones([WIDTH], (kind, device)).cumsum(0, kind).sin());
         vars.load(path)?;
         vars.set_kind(kind);
         Ok(Self { stack, positions, _vars: vars })
@@ -30,8 +29,9 @@ impl Pipeline {
 
 fn trace(stack: &Stack, vars: &mut nn::VarStore, path: &Path) {
     vars.freeze();
+    let x = Tensor::ones([3, stack.layers[0].ws.size()[1]], (Kind::Float, vars.device()));
     let forward = &mut |inputs: &[Tensor]| vec![stack.run(&inputs[0], 0..stack.layers.len())];
-    CModule::create_by_tracing("Stack", "forward", &[input(vars.device())], forward).unwrap().save(path).unwrap();
+    CModule::create_by_tracing("Stack", "forward", &[x], forward).unwrap().save(path).unwrap();
 }
 
 on_each_device!(a_pipeline_that_loads_itself_is_taken_over_with_the_same_bits);
@@ -40,7 +40,7 @@ fn a_pipeline_that_loads_itself_is_taken_over_with_the_same_bits(device: Device)
     let archive = fixture.folder.path().join("rust_model.ot");
     fixture.vars.save(&archive).unwrap();
     for (path, kind) in [(&archive, Kind::Float), (&archive, Kind::BFloat16), (&fixture.path(), Kind::Float)] {
-        let new = || Pipeline::new(path, device, 8, kind);
+        let new = || Pipeline::new(path, device, Stack::of(8), kind);
         let (plain, mut pipeline) = (new().unwrap(), runtime(device, 2 * MATRIX).take_over(new).unwrap());
         (0..3).for_each(|_| assert_same(&pipeline.run(&x), &plain.run(&x)));
         assert_streamed(pipeline.runtime());
@@ -51,7 +51,7 @@ fn a_pipeline_that_loads_itself_is_taken_over_with_the_same_bits(device: Device)
         pipeline.release(device).unwrap();
         assert_same(&pipeline.run(&x), &plain.run(&x));
     }
-    let failed = runtime(device, MATRIX).take_over(|| Pipeline::new(&archive, device, 9, Kind::Float));
+    let failed = runtime(device, MATRIX).take_over(|| Pipeline::new(&archive, device, Stack::of(9), Kind::Float));
     assert!(format!("{:?}", failed.unwrap_err()).contains("layers.8"));
     assert_fails(runtime(device, MATRIX).take_over(|| "4".parse::<u8>()), &["no tensors"]);
 }
@@ -86,15 +86,17 @@ fn torchscript_modules_run_with_the_same_bits_whether_traced_scripted_or_frozen(
 #[test]
 fn modules_and_pipelines_stay_within_the_budget_while_they_load() {
     alone(|| {
-        let (device, mut fixture) = (Device::Cpu, Fixture::new(Device::Cpu, Stack::of(400)));
+        let layer = |vs: nn::Path| nn::linear(vs, 1024, 1024, Default::default());
+        let wide = |vs: &nn::Path| Stack { layers: (0..25).map(|at| layer(vs / at)).collect() };
+        let (device, mut fixture) = (Device::Cpu, Fixture::new(Device::Cpu, wide));
         let [archive, traced] = ["model.ot", "traced.pt"].map(|name| fixture.folder.path().join(name));
         fixture.vars.save(&archive).unwrap();
         trace(&fixture.plain, &mut fixture.vars, &traced);
-        let (x, runtime) = (input(device), || runtime(device, 8 * MIB));
+        let (x, runtime) = (Tensor::randn([3, 1024], tch::kind::FLOAT_CPU), || runtime(device, 12 * MIB));
         let expected = runtime().load_module(&traced).unwrap().forward_ts(&[&x]).unwrap();
         let ways: [&dyn Fn() -> Tensor; 2] =
             [&|| runtime().load_module(&traced).unwrap().forward_ts(&[&x]).unwrap(), &|| {
-                runtime().take_over(|| Pipeline::new(&archive, device, 400, Kind::Float)).unwrap().stack.forward(&x)
+                runtime().take_over(|| Pipeline::new(&archive, device, wide, Kind::Float)).unwrap().stack.forward(&x)
             }];
         for way in ways {
             let (found, growth) = rss_growth(|| tch::no_grad(way));

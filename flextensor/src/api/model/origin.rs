@@ -25,10 +25,11 @@ impl Scale {
     /// The error says what is wrong with the scale for a weight of this shape.
     pub fn new(entry: &Entry, shape: &[i64]) -> Result<Self, String> {
         let origin = Origin::new(entry, None, None).map_err(|problem| format!("which {problem}"))?;
-        // A last block may be cut short, and then the blocks are of a power of two.
+        // Blocks divide a dimension evenly, or are of a power of two with the last cut short. It must not be both.
         let block = |size: i64, count: i64| {
             let even = Some(size / count.max(1)).filter(|block| block * count == size);
-            even.or_else(|| (0..62).map(|power| 1 << power).find(|block| (size + block - 1) / block == count))
+            let uneven = (0..62).map(|power| 1 << power).find(|block| count > 1 && (size + block - 1) / block == count);
+            if even == uneven { even } else { even.xor(uneven) }
         };
         let block = match (shape, &entry.shape[..]) {
             (_, factors) if factors.iter().product::<i64>() == 1 => Some([i64::MAX; 2]),
@@ -39,7 +40,8 @@ impl Scale {
         let block = block.filter(|block| !block.contains(&0));
         Ok(Self {
             origin,
-            block: block.ok_or_else(|| format!("whose shape {:?} does not fit {shape:?}", entry.shape))?,
+            block: block
+                .ok_or_else(|| format!("whose shape {:?} does not fit {shape:?} in exactly one way", entry.shape))?,
         })
     }
 

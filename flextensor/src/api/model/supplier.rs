@@ -161,7 +161,8 @@ impl Values for Supplier {
     fn note_replacement(&mut self, tensor: Tensor, is_pending: bool) {
         self.indexed = None;
         Facts::of(&tensor).and_then(|facts| self.index.remove(&facts.storage));
-        self.moved.extend(is_pending.then(|| tensor.detach()).map(|view| (tensor, view)));
+        let may_be_variable = is_pending && matches!(self.arrivals, Arrivals::Stay);
+        self.moved.extend(may_be_variable.then(|| tensor.detach()).map(|view| (tensor, view)));
     }
 
     fn room(&self) -> usize {

@@ -36,7 +36,7 @@ use schedule::Schedule;
 use slotmap::SecondaryMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 use trial::Trial;
 
@@ -67,6 +67,8 @@ pub struct Controller {
     knowledge: Mutex<Knowledge>,
     /// Lets one thread at a time change the plan. An operator takes it only if it cannot run under the plan in force.
     planning: Mutex<()>,
+    /// Threads other than the worker that wait for that lock.
+    waiting: AtomicUsize,
     /// Held while passes are on their way into the profile, so that nobody finds them in neither place.
     collecting: Mutex<()>,
     packer: Packer,
@@ -120,6 +122,7 @@ impl Controller {
             epoch: Instant::now(),
             knowledge: Mutex::new(knowledge),
             planning: Mutex::default(),
+            waiting: 0.into(),
             collecting: Mutex::default(),
             is_elastic: false.into(),
             has_news: false.into(),
@@ -136,6 +139,18 @@ impl Controller {
 
     fn device(&self) -> &dyn Device {
         &*self.shared.device
+    }
+
+    /// The worker cuts a review short for this.
+    fn lock_planning(&self) -> Planning<'_> {
+        self.waiting.fetch_add(1, Relaxed);
+        let planning = self.planning.lock();
+        self.waiting.fetch_sub(1, Relaxed);
+        planning
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.waiting.load(Relaxed) > 0
     }
 
     fn note_limit(&self, limit: Limit) {

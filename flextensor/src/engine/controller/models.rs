@@ -41,7 +41,7 @@ impl Controller {
         if weights.is_empty() {
             return Ok((Vec::new(), false));
         }
-        let (mut planning, mut state) = (self.planning.lock(), self.shared.lock());
+        let (mut planning, mut state) = (self.lock_planning(), self.shared.lock());
         state.wait_while(|state| state.is_closed(|| false));
         let model = state.catalog.add_model(name);
         new.1 = weights.into_iter().map(|weight| state.add(weight, Some(model))).collect();
@@ -70,7 +70,7 @@ impl Controller {
             let streamed = snapshot.ids.into_iter().zip(plan).filter(|(_, choice)| !choice.resident).map(|(id, _)| id);
             drop(planning);
             self.spill_newcomers(streamed.collect(), model, progress)?;
-            planning = self.planning.lock();
+            planning = self.lock_planning();
         }
         self.replan(&planning, Some(self.budget_for(None, 0)?))?;
         if is_profiled {
@@ -118,7 +118,7 @@ impl Controller {
         let needs_plan: Result<bool> = if fits { add(&mut state) } else { state.pause_operators(add) };
         drop(state);
         if needs_plan? {
-            self.replan(&self.planning.lock(), None)?;
+            self.replan(&self.lock_planning(), None)?;
         }
         Ok(std::mem::take(&mut new.1))
     }
@@ -176,7 +176,7 @@ impl Controller {
     }
 
     fn hold_resident(&self, ids: &[RangeId], requests: i32) -> Result<()> {
-        let planning = self.planning.lock();
+        let planning = self.lock_planning();
         self.request_resident(ids, requests);
         let (requested, mut state) = (ids, self.shared.lock());
         let ids = &Vec::from_iter(ids.iter().map(|&id| state.catalog.canonical(id)));

@@ -56,7 +56,7 @@ impl Controller {
 
     /// After an error the old budget stands. Weights that gain room begin to load at once.
     pub fn set_budget(&self, limit: Limit) -> Result<()> {
-        let planning = self.planning.lock();
+        let planning = self.lock_planning();
         self.measure_working_memory()?;
         self.replan(&planning, Some(self.budget_for(Some(limit), 0)?))?;
         self.shared.meter.reset_peak();
@@ -87,7 +87,7 @@ impl Controller {
     /// Shrinks an automatic budget for an allocation that has failed. `false` if it cannot shrink any more; the working
     /// memory that was expected before the first attempt is then expected again.
     pub fn yield_memory(&self, attempt: u32) -> bool {
-        let Some(planning) = self.is_elastic().then(|| self.planning.lock()) else { return false };
+        let Some(planning) = self.is_elastic().then(|| self.lock_planning()) else { return false };
         let (mut budget, Ok(capacity)) = ({ self.knowledge.lock().budget }, self.device().capacity()) else {
             return false;
         };
@@ -107,7 +107,7 @@ impl Controller {
     }
 
     pub fn plan_for_operator(&self, ids: Vec<RangeId>) -> Result<()> {
-        let planning = self.planning.lock();
+        let planning = self.lock_planning();
         ids.iter().for_each(|&id| self.shared.lock().catalog.set_cold(id, false));
         self.plan_for(&planning, ids.clone()).inspect_err(|_| {
             // Later plans need no room for a weight that has never had any.
@@ -123,7 +123,7 @@ impl Controller {
     /// Makes room for the weights of a chunked operation together, if the budget allows it and that has not been tried.
     pub fn fit_together(&self, mut tight: Vec<RangeId>) {
         tight.sort_unstable();
-        let (planning, state) = (self.planning.lock(), self.shared.lock());
+        let (planning, state) = (self.lock_planning(), self.shared.lock());
         // The largest counts twice, for the gap that it may leave at the ring's end.
         let largest = tight.iter().max_by_key(|&&id| state.catalog.get(id).map(|weight| weight.label.len));
         let roomy: Vec<_> = tight.iter().chain(largest).copied().collect();
@@ -155,7 +155,7 @@ impl Controller {
 
     /// The same, and loads the resident weights.
     pub fn warm_up(&self) -> Result<()> {
-        self.settle(&self.planning.lock())?;
+        self.settle(&self.lock_planning())?;
         self.load(None, &|_, _| {})
     }
 
@@ -167,6 +167,7 @@ impl Controller {
             self.knowledge.lock().schedule.ask_for_review();
             return Ok(());
         }
+        let is_in_the_way = move || passes.is_none() && self.is_awaited();
         let (began, period) = (Instant::now(), self.knowledge.lock().profile.to_plan());
         let snapshot = self.snapshot(&period, Forms::Ready);
         let is_plain = snapshot.choices().iter().all(|choice| choice.resident && !choice.packed);
@@ -178,7 +179,11 @@ impl Controller {
         let periods = period.lifetime.unwrap_or(passes / period.passes as f64);
         let Ok(mut plan) = self.plan(&snapshot, budget) else { return Ok(()) };
         if self.settings.max_slowdown.is_none() && period.passes == 1 && plan.in_place.is_empty() {
-            plan = planner::refine(&snapshot.workload, plan, budget);
+            plan = planner::refine(&snapshot.workload, plan, budget, &is_in_the_way);
+        }
+        if is_in_the_way() {
+            self.ask_for_review();
+            return Ok(());
         }
         let (now, share) = (snapshot.cost(), if period.passes > 1 { LEAST_GAIN.1 } else { LEAST_GAIN.0 });
         let is_better =
