@@ -140,7 +140,13 @@ fn a_terminal_holds_a_conversation_whose_answers_can_be_stopped_and_whose_turns_
     let side =
         File::options().read(true).write(true).open(pty::ptsname(&terminal, []).unwrap().to_str().unwrap()).unwrap();
     let [input, output] = [(); 2].map(|()| side.try_clone().unwrap());
-    let mut child = command(&model, &[]).env("TERM", "xterm").stdin(input).stdout(output).stderr(side).spawn().unwrap();
+    let mut child = command(&model, &["--temperature", "9", "--seed", "1", "--new-tokens", "2000"])
+        .env("TERM", "xterm")
+        .stdin(input)
+        .stdout(output)
+        .stderr(side)
+        .spawn()
+        .unwrap();
     let mut terminal = File::from(terminal);
     let mut type_and_await = |keys: &str, end: &str| {
         let (mut seen, mut byte) = (Vec::new(), [0]);

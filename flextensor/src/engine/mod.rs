@@ -40,7 +40,7 @@ use tch::Tensor;
 #[derive(Clone, Copy)]
 pub struct View {
     pub weight: RangeId,
-    /// Its first byte, if it is only a part of the weight.
+    /// Its first byte, if it is at most three quarters of the weight.
     pub start: Option<usize>,
 }
 
@@ -144,11 +144,12 @@ impl Engine {
         let (caller, State { callers, catalog, pool, .. }) = (state.callers.current(), &mut *state);
         // A tensor behind a lock may have been dropped since the block saw it.
         views.iter().chain(choices).try_for_each(|view| catalog.get(view.weight).map(drop))?;
+        // A part of a weight that has yet to be cut is no reason to fetch all of it.
         let range = |view: &View| {
             let id = catalog.canonical(view.weight);
-            view.start.and_then(|start| catalog[id].relatives().pieces.at(start)).unwrap_or(id)
+            view.start.filter(|_| catalog[id].label.is_divisible()).map_or(Some(id), |start| catalog[id].relatives().pieces.at(start))
         };
-        let ids: Vec<_> = views.iter().map(range).collect();
+        let ids: Vec<_> = views.iter().filter_map(range).collect();
         let choices: Vec<_> = choices.iter().map(|view| catalog.canonical(view.weight)).collect();
         catalog.name_block(name, &ids);
         let entry = callers[caller].enter_block((&ids, &choices), catalog, pool)?;

@@ -57,7 +57,7 @@ impl Block {
 }
 
 fn start_of_part(tensor: &Tensor) -> Option<usize> {
-    let facts = Facts::of(tensor).filter(|facts| tensor.numel() * facts.item_bytes < facts.storage_bytes)?;
+    let facts = Facts::of(tensor).filter(|facts| tensor.numel() * facts.item_bytes <= facts.storage_bytes / 4 * 3)?;
     Some(facts.offset * facts.item_bytes)
 }
 

@@ -239,5 +239,5 @@ fn label<'h>(holding: &'h Holding, groups: &mut FxHashMap<&'h str, u32>) -> Labe
 /// Whether a tensor is probably a stack of matrices, of which operators take one at a time. A convolution's last
 /// dimension is short.
 fn is_stack(tensor: &Tensor) -> bool {
-    matches!(tensor.size()[..], [count, rows, columns] if count >= 4 && columns >= 64 && rows * columns >= 32 << 10)
+    matches!(tensor.size()[..], [count, rows, columns] if count >= 4 && columns >= 64 && rows * columns >= 16 << 10)
 }
