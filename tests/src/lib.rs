@@ -247,6 +247,10 @@ pub fn medians<const N: usize>(rounds: impl Iterator<Item = [f64; N]>) -> [f64; 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/annotating.md")]
+#[doc = include_str!("../../docs/checkpoints.md")]
+#[doc = include_str!("../../docs/from-tch.md")]
 #[doc = include_str!("../../docs/patterns.md")]
+#[doc = include_str!("../../docs/ranges.md")]
+#[doc = include_str!("../../docs/serving.md")]
 #[doc = include_str!("../../docs/working-memory.md")]
 struct Manual;

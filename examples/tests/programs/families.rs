@@ -83,7 +83,8 @@ fn a_mixture_streams_only_its_chosen_experts_with_the_same_logits() {
         // Ten tokens choose two experts in each layer.
         assert!(
             offloaded["streamed_bytes"].as_u64().unwrap() <= 10 * 6 * 3 * 65_536 + 2_500_000,
-            "{}", offloaded["report"]["counters"]
+            "{}",
+            offloaded["report"]["counters"]
         );
     }
 }

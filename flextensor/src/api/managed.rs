@@ -27,7 +27,7 @@ impl Runtime {
     ///
     /// # Errors
     ///
-    /// If a tensor does not fit the budget by itself, shares its memory with one that was not passed, or cannot be
+    /// If the budget is too small, or a tensor shares its memory with one that was not passed, or cannot be
     /// stored. All are then unchanged.
     pub fn manage(&self, tensors: &impl Offloadable) -> Result<()> {
         self.admit(&Inventory::of_tensors(tensors), false)

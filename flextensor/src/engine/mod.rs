@@ -147,7 +147,9 @@ impl Engine {
         // A part of a weight that has yet to be cut is no reason to fetch all of it.
         let range = |view: &View| {
             let id = catalog.canonical(view.weight);
-            view.start.filter(|_| catalog[id].label.is_divisible()).map_or(Some(id), |start| catalog[id].relatives().pieces.at(start))
+            view.start
+                .filter(|_| catalog[id].label.is_divisible())
+                .map_or(Some(id), |start| catalog[id].relatives().pieces.at(start))
         };
         let ids: Vec<_> = views.iter().filter_map(range).collect();
         let choices: Vec<_> = choices.iter().map(|view| catalog.canonical(view.weight)).collect();

@@ -1,5 +1,7 @@
 //! Plans are judged by an event simulation that shares no code with the planner's own estimate.
 
+mod choices;
+
 use super::*;
 use proptest::prelude::*;
 use serde_json::Value;
@@ -38,7 +40,7 @@ struct Case {
 
 /// FlexTensor's plans. A block's time is split among its tensors by bytes.
 fn cases(packed_ratio: Option<f64>) -> Vec<Case> {
-    let data: Value = serde_json::from_str(include_str!("../../../tests/data/plans.json")).unwrap();
+    let data: Value = serde_json::from_str(include_str!("../../../../tests/data/plans.json")).unwrap();
     let number = |value: &Value| value.as_f64().unwrap();
     let case = |case: &Value| {
         let (model, mut items, mut steps) = (case["model"].as_str().unwrap(), Vec::new(), Vec::new());
@@ -178,38 +180,6 @@ fn copies_of_weights_chosen_at_run_time_hide_only_behind_their_own_module() {
         simulate(&workload, &[Choice::default(); 8], 4 << 20).seconds.round()
     };
     assert_eq!([seconds(|_| None), seconds(|at| Some(at / 2)), seconds(Some)], [16.0, 20.0, 24.0]);
-}
-
-#[test]
-fn only_the_largest_weights_stay_in_place_and_only_if_the_budget_has_no_room_for_them() {
-    const MIB: u64 = 1 << 20;
-    let item =
-        |mebibytes: u64| Item { size: size(mebibytes * MIB), may_stay_in_place: mebibytes > 1, ..Item::default() };
-    let steps = (0..5).map(|item| Step { item, compute: 1e-3 }).collect();
-    let mut workload = workload([8, 400, 1, 200, 200].map(item).into(), steps, 1e9);
-    let cases = [
-        (400, vec![], 400),
-        (399, vec![1], 383),
-        (199, vec![1, 3, 4], 183),
-        (8, vec![0, 1, 3, 4], 7),
-        (1, vec![0, 1, 3, 4], 1),
-    ];
-    for (budget, in_place, most_held) in cases {
-        let plan = fastest(&workload, budget * MIB).unwrap();
-        assert!(plan.in_place == in_place && in_place.iter().all(|&item| !plan.choices[item].resident));
-        let resident = workload.items.iter().zip(&plan.choices).filter(|(_, choice)| choice.resident);
-        assert!(
-            plan.ring + resident.map(|(item, _)| item.size.kept).sum::<u64>() <= most_held * MIB
-                && plan.peak <= budget * MIB
-        );
-    }
-    assert!(smallest_budget_in_place(&workload) == MIB && fastest(&workload, MIB - 1).is_none());
-    workload.items[0].fixed = Some(Placement::Resident);
-    workload.items[1].is_cold = true;
-    assert_eq!(
-        (smallest_budget_in_place(&workload), fastest(&workload, 9 * MIB).unwrap().in_place),
-        (9 * MIB, vec![3, 4])
-    );
 }
 
 fn any_workload() -> impl Strategy<Value = Workload> {
