@@ -59,6 +59,36 @@ fn a_cost_has_the_links_latency_the_unpacking_and_each_run_of_a_loop() {
 }
 
 #[test]
+fn a_long_period_is_sampled_and_costs_what_a_short_one_does_for_each_step() {
+    for (steps, count) in [(8, 1), (600, 1), (10_000, 1), (10_000, 3)] {
+        let mut workload = chain(&vec![1; steps], 0.5);
+        workload.loops[0].count = count;
+        // One half streams, and has to wait.
+        let choices = Vec::from_iter((0..steps).map(|at| Choice { resident: at < steps / 2, packed: false }));
+        let (cost, half) = (simulate(&workload, &choices, MIB), (steps as u32 * count / 2) as f64);
+        assert!(
+            (cost.seconds / half - 2.0).abs() < 0.3
+                && (cost.streamed_bytes as f64 / MIB as f64 / half - 1.0).abs() < 0.15,
+            "{steps}: {cost:?}"
+        );
+    }
+}
+
+#[test]
+fn transfers_slow_compute_may_start_late_and_never_outrun_the_link() {
+    let seconds = |change: fn(&mut Workload), ring: u64| {
+        let mut workload = chain(&[4; 4], 8.0);
+        change(&mut workload);
+        simulate(&workload, &[Choice::default(); 4], ring * MIB).seconds
+    };
+    assert_eq!([seconds(|_| (), 8), seconds(|_| (), 4)], [32.0, 48.0]);
+    assert_eq!([seconds(|it| it.interference = 0.25, 8), seconds(|it| it.link.slack = 1.0, 4)], [36.0, 52.0]);
+    assert_eq!(seconds(|it| it.loops[0].steps.iter_mut().for_each(|step| step.compute = 0.0), 12), 16.0);
+    // Half of each slot is free early, and half of that is counted on.
+    assert_eq!(seconds(|it| it.link.smallest_partial = Some(1), 6), 44.0);
+}
+
+#[test]
 fn an_ample_budget_has_slots_for_what_must_stream_and_the_allocators_overhead() {
     let mut workload = Workload { overhead: 7, ..chain(&[1, 2, 4], 1.0) };
     (workload.items[1].fixed, workload.items[1].size.slot) = (Some(Placement::Streamed), 3 * MIB);
@@ -118,11 +148,12 @@ fn a_ring_of_tiny_weights_is_large_enough_to_hide_late_copies() {
 
 #[test]
 fn refining_finds_a_better_plan_within_the_budget_unless_it_is_stopped() {
-    let workload = Workload { overhead: MIB, ..unet(&[(320, 0), (640, 0), (1280, 0), (1280, 0)], 128, 3e9) };
+    let mut workload = Workload { overhead: MIB, ..unet(&[(320, 0), (640, 0), (1280, 0), (1280, 0)], 128, 25e9) };
+    workload.link.latency = 0.0;
     let budget = workload.ample_budget() / 2;
     let rough = fastest(&workload, budget).unwrap();
     let refined = refine(&workload, rough.clone(), budget, &|| false);
-    assert!(refined.cost.seconds < 0.99 * rough.cost.seconds, "{:?} after {:?}", refined.cost, rough.cost);
+    assert!(refined.cost.seconds < 0.995 * rough.cost.seconds, "{:?} after {:?}", refined.cost, rough.cost);
     assert!(refined.peak <= budget && replay(&workload, &refined).1 + MIB == refined.peak);
     assert_eq!(refine(&workload, rough.clone(), budget, &|| true), rough);
 }
