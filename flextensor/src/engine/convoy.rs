@@ -11,6 +11,7 @@ pub fn wait(state: &mut Guard, caller: usize, ids: impl Iterator<Item = RangeId>
     state.callers.are_several() && state.callers[caller].depth() == 0 && queue(state, caller, ids)
 }
 
+#[inline(never)]
 fn queue(state: &mut Guard, caller: usize, ids: impl Iterator<Item = RangeId>) -> bool {
     let State { callers, catalog, pool, .. } = &mut **state;
     // Each caller chooses its own experts.

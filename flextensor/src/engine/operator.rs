@@ -1,6 +1,6 @@
 //! What happens around each operator.
 
-use super::router::{self, Router, put_back};
+use super::router::{self, Router, Uses, put_back};
 use super::state::{Guard, State};
 use super::transfers::{Locked, Preparation, Readiness, Transfers};
 use super::{Engine, chunks, convoy};
@@ -120,7 +120,8 @@ impl Engine {
     /// Pins an operator's ranges and sets their addresses, for all or none.
     #[inline]
     fn bring_in(&self, state: &mut Guard, caller: usize, accesses: &mut [Access]) -> Result<()> {
-        let (mut router, uses) = Router::begin(state, &self.controller, caller, accesses)?;
+        let (mut router, mut uses) = (Router::default(), Uses::new());
+        router.begin(state, &self.controller, (caller, accesses), &mut uses)?;
         if !uses.is_empty() && self.observe(state, caller, &uses) && state.callers[caller].recorder.is_timing() {
             let (asked, mut prepared) = (self.device().stamp(), Preparation::default());
             self.pin(state, caller, &mut router, accesses, Some(&mut prepared))?;
@@ -281,7 +282,7 @@ fn depart(state: &mut Guard, caller: usize) {
 /// Fetches ahead for a caller, and carries out all that the pool has asked for.
 #[inline]
 pub fn prefetch(state: &mut Guard, caller: usize) {
-    if !state.is_closed(|| false) {
+    if !state.is_closed(|| false) && !state.callers.is_at_rest(caller, &state.pool) {
         let State { callers, catalog, pool, .. } = &mut **state;
         if callers.prefetch(caller, catalog, pool) {
             state.notify_convoy();

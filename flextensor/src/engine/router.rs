@@ -27,6 +27,8 @@ enum Change {
     Join(RangeId),
 }
 
+pub type Uses = SmallVec<RangeId, 4>;
+
 /// Routes the accesses of one operator.
 #[derive(Default)]
 pub struct Router {
@@ -66,35 +68,40 @@ pub fn looks_up_in_home(state: &State, id: RangeId) -> bool {
 }
 
 impl Router {
-    /// Tells the catalog of an operator. Returns the ranges that count as used by it, which are worth predicting.
+    /// Tells the catalog of an operator. `uses` gets the ranges that count as used by it, which are worth predicting.
     #[inline]
     pub fn begin(
+        &mut self,
         state: &mut Guard,
         controller: &Controller,
-        caller: usize,
-        accesses: &mut [Access],
-    ) -> Result<(Self, SmallVec<RangeId, 4>)> {
-        let mut this = Self { is_nested: state.callers[caller].depth() > 0, ..Self::default() };
+        (caller, accesses): (usize, &mut [Access]),
+        uses: &mut Uses,
+    ) -> Result<()> {
+        self.is_nested = state.callers[caller].depth() > 0;
         let is_simple = |access: &Access| {
             let weight = &state.catalog[access.weight];
             weight.is_simple() && !access.is_lookup && !is_partial(access, weight)
         };
         accesses.iter_mut().for_each(|access| access.id = access.weight);
         if !accesses.iter().all(is_simple) {
-            return this.begin_in_full(state, controller, caller, accesses).map(|uses| (this, uses));
+            return self.begin_in_full(state, controller, (caller, accesses), uses);
         }
-        (this.simple_in, state.callers[caller].scan) = (Some(state.catalog.generation()), None);
-        accesses.iter().for_each(|access| note_access(state, controller, access.id, access));
-        Ok((this, accesses.iter().map(|access| access.id).collect()))
+        (self.simple_in, state.callers[caller].scan) = (Some(state.catalog.generation()), None);
+        for access in accesses {
+            note_access(state, controller, access.id, access);
+            uses.push(access.id);
+        }
+        Ok(())
     }
 
+    #[inline(never)]
     fn begin_in_full(
         &mut self,
         state: &mut Guard,
         controller: &Controller,
-        caller: usize,
-        accesses: &[Access],
-    ) -> Result<SmallVec<RangeId, 4>> {
+        (caller, accesses): (usize, &[Access]),
+        uses: &mut Uses,
+    ) -> Result<()> {
         let mut scan = None;
         for access in accesses.iter().filter(|access| !access.is_lookup) {
             let id = state.catalog.canonical(access.weight);
@@ -109,7 +116,6 @@ impl Router {
         state.callers[caller].scan = scan;
         self.scanned = scan.filter(|&(id, cost)| !is_part(cost, state.catalog[id].label.len)).map(|(id, _)| id);
 
-        let mut uses = SmallVec::new();
         for (access, route) in accesses.iter().zip(self.routes(state, controller, accesses)?) {
             let (Route::Range(id) | Route::Extract(Extract { of: id, .. })) = route;
             note_access(state, controller, id, access);
@@ -121,15 +127,21 @@ impl Router {
                 uses.push(id);
             }
         }
-        Ok(uses)
+        Ok(())
     }
 
     /// Sets each access's range. They hold until the lock is let go of. `false` if operators have been paused meanwhile.
     #[inline]
     pub fn assign(&mut self, state: &mut Guard, controller: &Controller, accesses: &mut [Access]) -> Result<bool> {
         if self.simple_in == Some(state.catalog.generation()) {
-            return Ok(true);
+            Ok(true)
+        } else {
+            self.assign_in_full(state, controller, accesses)
         }
+    }
+
+    #[inline(never)]
+    fn assign_in_full(&mut self, state: &mut Guard, controller: &Controller, accesses: &mut [Access]) -> Result<bool> {
         self.simple_in = None;
         let routes = self.routes(state, controller, accesses)?;
         if state.is_closed(|| true) {

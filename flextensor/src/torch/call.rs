@@ -238,6 +238,12 @@ impl Call {
         NonNull::new(unsafe { ffi::ft_call_record(self.0, in_place) }).map(Recording)
     }
 
+    /// Only for an operator that returns a `bool`.
+    pub fn answer_false(&mut self) {
+        // SAFETY: the call is live.
+        unsafe { ffi::ft_call_return_false(self.0) }
+    }
+
     /// Answers with a tensor, or with undefined ones.
     pub fn answer_with(&mut self, result: Option<&Tensor>) {
         // SAFETY: the call and the tensor are live.

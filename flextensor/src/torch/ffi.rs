@@ -192,6 +192,7 @@ unsafe extern "C" {
     pub fn ft_call_run_on_stand_ins(call: *mut Call, loans: *mut Loan, count: usize) -> Outcome;
     /// Returns a tensor, or else undefined ones, without running the operator.
     pub fn ft_call_return(call: *mut Call, result: *const C_tensor);
+    pub fn ft_call_return_false(call: *mut Call);
     pub fn ft_call_fail(call: *mut Call, text: *const u8, length: usize);
     /// Returns placeholders without running the operator. Null, with the call untouched, if their shapes are unknown.
     pub fn ft_call_record(call: *mut Call, in_place: bool) -> *mut Recording;

@@ -7,7 +7,7 @@ use super::call::{Call, Operand};
 use super::keeper::{Access, Keeper, Lease};
 use super::rule::{Class, Rule};
 use super::storage::{Shared, Storage, Tag};
-use super::{autocast, deferred, ffi, handover, lookup, mode, retry};
+use super::{autocast, compare, deferred, ffi, handover, lookup, mode, retry};
 use crate::error::Result;
 use crate::residency::{RangeId, Region};
 use smallvec::SmallVec;
@@ -90,6 +90,9 @@ fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
     }
     let _eager = mode::suspend();
     if is_lookup && rule.class != Class::SumsRows && lookup::answer(call, rule)? {
+        return Ok(true);
+    }
+    if rule.class == Class::Compares && compare::answer(call, compare::view_of_start)? {
         return Ok(true);
     }
     for (used, _) in uses.storages.iter().zip(&uses.accesses).filter(|(_, access)| access.written.is_some()) {

@@ -5,6 +5,7 @@ pub mod accelerator;
 pub mod allocations;
 pub mod autocast;
 mod call;
+mod compare;
 pub mod deferred;
 mod entry;
 mod ffi;

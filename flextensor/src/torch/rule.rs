@@ -28,6 +28,8 @@ pub enum Class {
     Indexes,
     /// Combines rows of its first argument, chosen by its second.
     SumsRows,
+    /// Says whether its two arguments are equal.
+    Compares,
     /// Fills its first argument with its second.
     Copies,
     /// Copies its first argument to another dtype or device.
@@ -121,6 +123,7 @@ impl Rule {
             ("_embedding_bag" | "_embedding_bag_forward_only", _) if written == 0 => Class::SumsRows,
             ("_to_copy", _) => Class::Converts,
             ("copy_", _) => Class::Copies,
+            ("equal", _) => Class::Compares,
             ("_cudnn_rnn_flatten_weight", _) => Class::FlattensWeights,
             ("zeros" | "ones" | "empty" | "empty_strided" | "full", Some(at)) => Class::Factory(at),
             ("normal_" | "uniform_", _) => Class::Draws,

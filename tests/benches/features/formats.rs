@@ -13,7 +13,7 @@ pub fn run() {
     println!(
         "| Weights, MB | Format | Load, ms | To the first result, over safetensors | Pass, over safetensors |\n|---|---|---|---|---|"
     );
-    for widths in [&[512; 101][..], &[2048; 41]] {
+    for widths in [&[768; 41][..], &[2048; 41]] {
         let (mut fixture, x) =
             (Fixture::new(Device::Cpu, Chain::of(widths)), Tensor::ones([1, widths[0]], tch::kind::FLOAT_CPU));
         let paths = ["model.safetensors", "model.ot", "traced.pt"].map(|name| fixture.folder.path().join(name));

@@ -24,7 +24,7 @@ fn each_way<M: Offloadable>(
 }
 
 fn random(vs: &nn::Path, at: usize, shape: &[i64]) -> Tensor {
-    vs.add(&format!("{at}.weight"), Tensor::randn(shape, FLOAT_CPU) / 32.0, false)
+    (vs / at).add("weight", Tensor::randn(shape, FLOAT_CPU) / 32.0, false)
 }
 
 /// Four layers, each of which picks two of 32 experts. Nothing is annotated.

@@ -84,6 +84,21 @@ fn torchscript_modules_run_with_the_same_bits_whether_traced_scripted_or_frozen(
 }
 
 #[test]
+fn a_modules_constants_are_not_read_once_for_each_other() {
+    alone(|| {
+        let layer = |vs: nn::Path| nn::linear(vs, 512, 512, Default::default());
+        let mut fixture = Fixture::new(Device::Cpu, |vs| Stack { layers: (0..24).map(|at| layer(vs / at)).collect() });
+        let (traced, x) = (fixture.folder.path().join("traced.pt"), [Tensor::ones([3, 512], tch::kind::FLOAT_CPU)]);
+        trace(&fixture.plain, &mut fixture.vars, &traced);
+        let (before, module) = (bytes_read(), runtime(Device::Cpu, 6 * MIB).load_module(&traced).unwrap());
+        assert!(bytes_read() - before < 4 * MIB);
+        (0..4).for_each(|_| drop(module.forward_ts(&x).unwrap()));
+        // Comparing each pair whole, even once, would read 552 MiB.
+        assert!(bytes_read() - before < 12 * 24 * MIB, "{} MiB", (bytes_read() - before) / MIB);
+    });
+}
+
+#[test]
 fn modules_and_pipelines_stay_within_the_budget_while_they_load() {
     alone(|| {
         let layer = |vs: nn::Path| nn::linear(vs, 1024, 1024, Default::default());
@@ -98,9 +113,13 @@ fn modules_and_pipelines_stay_within_the_budget_while_they_load() {
             [&|| runtime().load_module(&traced).unwrap().forward_ts(&[&x]).unwrap(), &|| {
                 runtime().take_over(|| Pipeline::new(&archive, device, wide, Kind::Float)).unwrap().stack.forward(&x)
             }];
-        for way in ways {
+        for (at, way) in ways.into_iter().enumerate() {
             let (found, growth) = rss_growth(|| tch::no_grad(way));
-            assert!(found.allclose(&expected, 1e-4, 1e-4, false) && growth < 40 * MIB, "{} of 100 MiB", growth / MIB);
+            assert!(
+                found.allclose(&expected, 1e-4, 1e-4, false) && growth < 40 * MIB,
+                "{at}: {} of 100 MiB",
+                growth / MIB
+            );
         }
     });
 }

@@ -8,6 +8,7 @@ use crate::torch::deferred::{Stored, Values};
 use crate::torch::{Facts, Storage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
+use std::collections::hash_map::Entry;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use tch::nn::{VarStore, Variables};
@@ -34,6 +35,8 @@ pub struct Supplier {
     room: usize,
     trimmer: HeapTrimmer,
     spilled: FxHashMap<usize, (Storage, Home)>,
+    /// The first elements of tensors in a TorchScript file, by their offset there.
+    starts: FxHashMap<(u64, Kind), Tensor>,
     /// A variable that was read although the checkpoint had nothing for it.
     unfilled: Option<String>,
 }
@@ -52,6 +55,7 @@ impl Supplier {
             room,
             trimmer: HeapTrimmer::default(),
             spilled,
+            starts: FxHashMap::default(),
             unfilled,
         }
     }
@@ -195,6 +199,25 @@ impl Values for Supplier {
         let storage = Storage::placeholder(bytes.numel(), Device::Cpu);
         self.spilled.insert(storage.identity(), (storage.clone(), home));
         Ok(Some(storage))
+    }
+
+    fn start_of(&mut self, tensor: &Tensor, count: i64) -> Result<Option<Tensor>> {
+        let Some((facts, (_, home))) = Facts::of(tensor).and_then(|it| Some((it, self.spilled.get(&it.storage)?)))
+        else {
+            return Ok(None);
+        };
+        let (start, kind) = (facts.offset * facts.item_bytes, tensor.f_kind()?);
+        let read = || home.part(start..start + count as usize * facts.item_bytes).to_tensor(&[count], kind);
+        Ok(Some(match home {
+            // A record never changes, and each is asked for once for each other.
+            Home::File(Extent { offset, reservation: None, .. }) => {
+                match self.starts.entry((offset + start as u64, kind)) {
+                    Entry::Occupied(known) => known.get().shallow_clone(),
+                    Entry::Vacant(new) => new.insert(read()?).shallow_clone(),
+                }
+            }
+            _ => read()?,
+        }))
     }
 
     fn share_home(&mut self, to: &Tensor, from: &Tensor) -> bool {

@@ -71,6 +71,12 @@ impl Callers {
         self.all.len() > 1
     }
 
+    /// Whether nothing is fetched for this caller, or by it for others.
+    #[inline]
+    pub fn is_at_rest(&self, at: usize, pool: &BufferPool) -> bool {
+        self.all[at].is_at_rest(pool)
+    }
+
     #[inline]
     pub fn arrive(&mut self, at: usize) {
         let caller = &mut self.all[at];

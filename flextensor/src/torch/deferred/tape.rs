@@ -1,6 +1,7 @@
 //! The operators that a constructor asked for and that have not run.
 
 use super::super::call::{Call, Recording};
+use super::super::compare;
 use super::super::rule::{Class, Rule};
 use super::super::storage::{Facts, Storage};
 use super::draws::{Draws, Position};
@@ -37,6 +38,8 @@ pub trait Values: Any {
     fn set_spilled(&mut self, storage: &Storage, is_spilled: bool) -> Result<()>;
     /// libtorch has just read this storage from an archive. Returns a spilled one to take its place, if any should.
     fn take_over(&mut self, read: &Storage) -> Result<Option<Storage>>;
+    /// So many first elements of a contiguous tensor, if it is spilled.
+    fn start_of(&mut self, tensor: &Tensor, count: i64) -> Result<Option<Tensor>>;
     /// Makes `to` a spilled tensor with the values of `from`, if that takes no copy. Says whether it did.
     fn share_home(&mut self, to: &Tensor, from: &Tensor) -> bool;
 }
@@ -147,6 +150,9 @@ impl Tape {
 
     /// Records a call, or else gets its operands ready for it to run now.
     pub(super) fn defer(&mut self, call: &mut Call, rule: &Rule) -> Result<Option<Operands>> {
+        if rule.class == Class::Compares && compare::answer(call, |it| self.values.start_of(it, compare::START))? {
+            return Ok(None);
+        }
         if rule.class == Class::Copies && self.skip_copy(call) {
             return Ok(None);
         }

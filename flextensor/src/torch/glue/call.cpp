@@ -288,6 +288,11 @@ void ft_call_return(Call* call, const at::Tensor* result) noexcept {
     call->stack->insert(call->stack->end(), call->schema.returns().size(), result ? *result : at::Tensor());
 }
 
+void ft_call_return_false(Call* call) noexcept {
+    torch::jit::drop(*call->stack, arguments(call).size());
+    call->stack->emplace_back(false);
+}
+
 void ft_call_fail(Call* call, const char* text, size_t length) noexcept {
     call->error = std::make_exception_ptr(std::runtime_error(std::string(text, length)));
 }
