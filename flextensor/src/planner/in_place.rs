@@ -37,7 +37,12 @@ fn may_stay(item: &Item) -> bool {
 /// The workload that is left once the items with slots of at least so many bytes stay in place, and those items.
 fn leave_in_place(workload: &Workload, least: u64, part: u64, spare: u64) -> (Workload, Vec<usize>) {
     let (mut rest, mut in_place) = (Workload { overhead: workload.overhead + spare, ..workload.clone() }, Vec::new());
-    for (at, item) in rest.items.iter_mut().enumerate().filter(|(_, it)| may_stay(it) && it.size.slot >= least) {
+    let stays = |item: &Item| may_stay(item) && item.size.slot >= least;
+    // Those that one operator uses share the room, since their parts can stay in place as well.
+    let staying = |group: &Vec<usize>| group.iter().filter(|&&at| stays(&workload.items[at])).count();
+    let sharers = workload.groups.iter().map(staying).max().unwrap_or(0).max(1) as u64;
+    let part = (part / sharers / workload.granule).max(1) * workload.granule;
+    for (at, item) in rest.items.iter_mut().enumerate().filter(|(_, item)| stays(item)) {
         (item.fixed, item.packed, item.size.slot) = (Some(Placement::Streamed), None, item.size.slot.min(part));
         in_place.push(at);
     }

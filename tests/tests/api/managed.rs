@@ -165,7 +165,7 @@ fn keeping_an_opaque_model_resident_reaches_its_variables_or_says_why_not(device
     let fixture = Fixture::new(device, |vs: &nn::Path| flextensor::Opaque(Stack::of(4)(vs)));
     let (kept, x) = (fixture.load(7 * MATRIX), input(device));
     let runtime = kept.runtime();
-    let other = runtime.load(fixture.path(), Stack::of(4)).unwrap();
+    let other = runtime.load(Fixture::new(device, Stack::of(4)).path(), Stack::of(4)).unwrap();
     let _resident = runtime.keep_resident(&kept).unwrap();
     assert!(runtime.report().memory.resident_weight_bytes >= fixture.weight_bytes());
     let streamed = [(); 2].map(|()| {

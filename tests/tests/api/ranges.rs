@@ -215,38 +215,84 @@ fn action() -> impl Strategy<Value = Action> {
     ]
 }
 
+fn three(vs: &nn::Path) -> [Tensor; 3] {
+    ["a", "b", "c"].map(|name| random(vs, name, &SHAPE))
+}
+
+/// Does the same to two models of one checkpoint, and to plain ones.
+fn act(fixture: &Fixture<[Tensor; 3], impl Fn(&nn::Path) -> [Tensor; 3]>, budget: u64, actions: Vec<Action>) {
+    flextensor::__private::poison_evicted_memory();
+    let device = fixture.vars.device();
+    let runtime = Runtime::new(config(device, budget).profiling_iters(2)).unwrap();
+    let load = || [runtime.load(fixture.path(), three).unwrap().into_parts().0, fixture.twin().0];
+    let mut models = [load(), load()];
+    for action in actions {
+        let both = |at: usize| [0, 1].map(|side| &models[at / 3][side][at % 3]);
+        let cut = |(at, dimensions): View| {
+            let narrow =
+                |view: Tensor, (dim, (first, count)): (i64, (i64, i64))| view.slice(dim, first, first + count, 1);
+            both(at).map(|it| (0..).zip(dimensions).fold(it.shallow_clone(), narrow))
+        };
+        let check = |[found, expected]: [Tensor; 2]| assert_same(&found, &expected);
+        match action {
+            Action::Read(view) => check(cut(view).map(|it| it.matmul(&it.transpose(1, 2)))),
+            Action::Write(view) => drop(cut(view).map(|mut it| it.cos_())),
+            Action::Copy(view, from) if from != view.0 => {
+                cut(view).iter_mut().zip(cut((from, view.1))).for_each(|(to, from)| to.copy_(&from));
+            }
+            Action::Lookup(at, row) => {
+                check(both(at).map(|it| it.index_select(0, &Tensor::from_slice(&[row, 0]).to_device(device))))
+            }
+            Action::Directly(at) if device == Device::Cpu => {
+                assert!(both(at).map(read_directly).array_windows().all(|[a, b]| a == b))
+            }
+            Action::Budget(bytes) => runtime.set_budget(Budget::Bytes(bytes)).unwrap(),
+            Action::Keep(at) => drop(runtime.keep_resident(both(at)[0])),
+            Action::Reload(at) => models[at] = load(),
+            _ => {}
+        }
+        let memory = runtime.report().memory;
+        assert!(memory.peak_held_bytes <= memory.budget_bytes);
+    }
+    models
+        .iter()
+        .flat_map(|[found, expected]| found.iter().zip(expected))
+        .for_each(|(found, expected)| assert_same(found, expected));
+}
+
 on_each_device!(any_views_of_models_that_share_a_checkpoint_have_the_bits_of_plain_ones);
 fn any_views_of_models_that_share_a_checkpoint_have_the_bits_of_plain_ones(device: Device) {
-    flextensor::__private::poison_evicted_memory();
-    let construct = |vs: &nn::Path| ["a", "b", "c"].map(|name| random(vs, name, &SHAPE));
-    let fixture = Fixture::new(device, construct);
+    let fixture = Fixture::new(device, three);
     proptest!(seeded(40), |(budget in 300_000..3_000_000_u64, actions in prop::collection::vec(action(), 1..80))| {
-        let runtime = Runtime::new(config(device, budget).profiling_iters(2)).unwrap();
-        let load = || [runtime.load(fixture.path(), construct).unwrap().into_parts().0, fixture.twin().0];
-        let mut models = [load(), load()];
-        for action in actions {
-            let both = |at: usize| [0, 1].map(|side| &models[at / 3][side][at % 3]);
-            let cut = |(at, dimensions): View| {
-                let narrow = |view: Tensor, (dim, (first, count)): (i64, (i64, i64))| view.slice(dim, first, first + count, 1);
-                both(at).map(|it| (0..).zip(dimensions).fold(it.shallow_clone(), narrow))
-            };
-            let check = |[found, expected]: [Tensor; 2]| assert_same(&found, &expected);
-            match action {
-                Action::Read(view) => check(cut(view).map(|it| it.matmul(&it.transpose(1, 2)))),
-                Action::Write(view) => drop(cut(view).map(|mut it| it.cos_())),
-                Action::Copy(view, from) if from != view.0 => {
-                    cut(view).iter_mut().zip(cut((from, view.1))).for_each(|(to, from)| to.copy_(&from));
-                }
-                Action::Lookup(at, row) => check(both(at).map(|it| it.index_select(0, &Tensor::from_slice(&[row, 0]).to_device(device)))),
-                Action::Directly(at) if device == Device::Cpu => assert!(both(at).map(read_directly).array_windows().all(|[a, b]| a == b)),
-                Action::Budget(bytes) => runtime.set_budget(Budget::Bytes(bytes)).unwrap(),
-                Action::Keep(at) => drop(runtime.keep_resident(both(at)[0])),
-                Action::Reload(at) => models[at] = load(),
-                _ => {}
-            }
-            let memory = runtime.report().memory;
-            prop_assert!(memory.peak_held_bytes <= memory.budget_bytes);
-        }
-        models.iter().flat_map(|[found, expected]| found.iter().zip(expected)).for_each(|(found, expected)| assert_same(found, expected));
+        act(&fixture, budget, actions);
     });
+}
+
+on_each_device!(an_extract_cancels_a_fetch_that_has_begun_in_its_slot);
+fn an_extract_cancels_a_fetch_that_has_begun_in_its_slot(device: Device) {
+    use Action::*;
+    let part = |at, first, count| (at, [(first, count), (0, 96), (0, 256)]);
+    let column = |at| (at, [(0, 8), (0, 96), (121, 1)]);
+    let actions = vec![
+        Read(part(0, 0, 8)),
+        Reload(0),
+        Read(part(0, 0, 4)),
+        Read(part(5, 1, 7)),
+        Keep(1),
+        Budget(3_544_220),
+        Reload(1),
+        Read(part(4, 5, 3)),
+        Read(part(2, 2, 5)),
+        Read(part(0, 7, 1)),
+        Read(part(1, 1, 1)),
+        Copy(part(1, 0, 8), 2),
+        Write(part(3, 5, 1)),
+        Read(part(3, 1, 7)),
+        Read(part(0, 6, 6)),
+        Read(column(2)),
+        Read(column(0)),
+        Write((5, [(0, 1), (42, 1), (0, 256)])),
+        Read(part(2, 0, 8)),
+    ];
+    act(&Fixture::new(device, three), 300_000, actions);
 }

@@ -46,7 +46,7 @@ fn a_table_larger_than_the_budget_is_looked_up_by_rows(device: Device) {
         );
         let counters = model.runtime().report().counters;
         assert!(counters.row_lookups == 1 && counters.streamed_bytes < 10 * MATRIX, "{counters:?}");
-        assert_fails(model.0.ws.f_sum(None), &["0.weight", "smallest that works"]);
+        assert_same(&model.0.ws.sum(None), &fixture.plain.0.ws.sum(None));
         assert_same(&tokens.apply(&model.0), &tokens.apply(&fixture.plain.0));
     }
 }

@@ -35,6 +35,9 @@ impl Transfer for Runs {
 
 pub(super) fn fetch(lock: &mut impl Locked, id: RangeId, extract: Extract, slot: Option<Range<usize>>) {
     let mut copy = Copy { place: Place::Home(None), address: 0, is_packed: false, transfer: None, is_fresh: false };
+    // A partial fetch may have bytes in this slot, or bytes that are about to change.
+    let partial = lock.parts().0.partial.take_if(|_| slot.is_some() || extract.written.is_some());
+    partial.into_iter().for_each(|(.., begun)| lock.unlocked(|_| begun.transfer.abandon()));
     // A disk that is too full for the write must fail the operator before it runs.
     let outcome = raw_form(lock, &extract, extract.written.is_some()).and_then(|raw| match &slot {
         Some(slot) => {
