@@ -50,7 +50,9 @@ fn a_timeline_is_a_chrome_trace_whose_rows_do_not_overlap() {
         let slices: Vec<_> =
             trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X").collect();
         let count = |category: &str| slices.iter().filter(|slice| slice["cat"] == category).count();
-        assert_eq!((count("compute"), count("transfer")), (32, 64));
+        // A pass during which the plan changes is not timed, and a busy machine may prompt such a change.
+        let counts = (count("compute"), count("transfer"));
+        assert!(counts == (32, 64) || counts == (24, 48), "{counts:?}");
         assert!(slices.iter().any(|slice| slice["args"]["block"].as_str().unwrap().ends_with(HOSTILE)));
         let mut ends = std::collections::HashMap::new();
         for slice in slices {

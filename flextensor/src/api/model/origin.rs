@@ -140,7 +140,7 @@ impl Origin {
         let stored = match &self.entry.strides {
             Some(strides) => {
                 let last: i64 = shape.iter().zip(strides).map(|(size, stride)| (size - 1) * stride).sum();
-                Home::File(extent).to_tensor(&[last + 1], self.stored)?.f_as_strided(&shape, strides, 0)?
+                Home::File(extent).to_tensor(&[last + 1], self.stored)?.f_as_strided(&shape, &strides[..], 0)?
             }
             None => Home::File(extent).to_tensor(&shape, self.stored)?,
         };

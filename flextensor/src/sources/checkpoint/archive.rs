@@ -146,7 +146,7 @@ pub fn read(file: &Arc<DataFile>) -> Result<Vec<(String, Entry)>> {
         }
         extent.offset += bytes.start;
         let kind = KINDS.iter().find(|(name, _)| *name == dtype).map(|(_, kind)| *kind).ok_or_else(|| dtype.into());
-        let entry = Entry { strides, ..Entry::new(extent, kind, shape) };
+        let entry = Entry { strides: strides.map(Into::into), ..Entry::new(extent, kind, shape) };
         entries.extend(nested_key.map(|start| (key[start..].to_owned(), Entry { is_alias: true, ..entry.clone() })));
         entries.push((key, entry));
     }

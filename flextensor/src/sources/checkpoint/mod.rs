@@ -32,7 +32,7 @@ pub struct Entry {
     pub kind: Result<Kind, String>,
     pub shape: Vec<i64>,
     /// In elements, unless those lie in row-major order without gaps.
-    pub strides: Option<Vec<i64>>,
+    pub strides: Option<Box<[i64]>>,
     /// Its key is a second one for another entry's tensor.
     pub is_alias: bool,
 }
