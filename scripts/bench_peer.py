@@ -31,14 +31,15 @@ def mixture(layers: list[Any], rows: int, number: int) -> None:
     chain([layers[2 * expert + half] for expert in experts for half in (0, 1)], rows, number)
 
 
-class Stack(torch.nn.Module):
+class Stack(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, shape: list[int]) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.empty(shape))
 
     def forward(self, x: torch.Tensor, chosen: list[int]) -> torch.Tensor:
         """Takes both of a layer's experts, so that the stack is fetched once."""
-        return torch.stack([torch.nn.functional.linear(row, self.weight[at]) for row, at in zip(x, chosen, strict=True)])
+        pairs = zip(x, chosen, strict=True)
+        return torch.stack([torch.nn.functional.linear(row, self.weight[at]) for row, at in pairs])
 
 
 def stacked(layers: list[Any], rows: int, number: int) -> None:

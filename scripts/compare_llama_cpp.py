@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time the llama example and llama.cpp by turns, on a random bf16 model that is larger than the memory.
 
-Each takes what memory it finds, and starts with none of the model in the page cache. Both are fed random tokens. A disk with
-no room for both files has each written again for its turn.
+Each takes what memory it finds, and starts with none of the model in the page cache. Both are fed random tokens. A
+disk with no room for both files has each written again for its turn.
 """
 
 import argparse
@@ -43,7 +43,8 @@ def ours(model: Path, args: argparse.Namespace) -> float:
     figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, env=environment, check=True).stdout)
     memory, later = figures["report"]["memory"], figures["steps_ms"][args.new_tokens // 2 :]
     print(
-        f"ours: {memory['weight_bytes'] / 1e9:.1f} GB in {memory['budget_bytes'] / 1e9:.1f}; disk {rate / 1e9:.1f} GB/s;"
+        f"ours: {memory['weight_bytes'] / 1e9:.1f} GB in {memory['budget_bytes'] / 1e9:.1f};"
+        f" disk {rate / 1e9:.1f} GB/s;"
         f" first token after {figures['first_token_s']:.1f} s; {1 / figures['tokens_per_s']:.2f} s a token from there,"
         f" and {statistics.mean(later) / 1e3:.2f} in the second half; logits {figures['logits_hash']}",
         flush=True,

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Fetch the checkpoints that `scripts/prove` runs, trace a ResNet-50 into the file that is named, and print their paths."""
+"""Fetch the checkpoints of `scripts/prove`, trace a ResNet-50 into the file that is named, and print their paths."""
 
 import sys
 
@@ -11,13 +11,14 @@ from torch.jit._trace import trace
 from transformers import ResNetForImageClassification
 
 FILES = ["config.json", "model.safetensors", "vocab.json", "merges.txt"]
+MODELS = ["google-bert/bert-base-uncased", "openai-community/gpt2", "google-t5/t5-small", "facebook/bart-large-cnn"]
 
-for model in ("google-bert/bert-base-uncased", "openai-community/gpt2", "google-t5/t5-small", "facebook/bart-large-cnn"):
+for model in MODELS:
     print(snapshot_download(model, allow_patterns=FILES))
 resnet = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
 
 
-class Logits(torch.nn.Module):
+class Logits(torch.nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.resnet = resnet

@@ -74,9 +74,10 @@ def shards(shape: Shape) -> list[list[Weight]]:
 
 def write_safetensors(folder: Path, shape: Shape) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, shard in enumerate(shards(shape)):
-        file, tensors = folder / f"model-{index:05}.safetensors", {}
+        file = folder / f"model-{index:05}.safetensors"
+        tensors: dict[str, torch.Tensor] = {}
         for name, _, weight in shard:
             parts = enumerate(weight if "*" in name else [weight])
             tensors |= {name.replace("*", str(at)): part.clone() for at, part in parts}

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write the small archives in tests/data/archives, as PyTorch saves them. tests/tests/api/formats.rs knows their values."""
+"""Write the small archives in tests/data/archives, as PyTorch saves them. The format tests know their values."""
 
 import argparse
 import os
@@ -22,7 +22,7 @@ class Command:
         return os.getcwd, ()
 
 
-class Gated(torch.nn.Module):
+class Gated(torch.nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.layers = torch.nn.ModuleList(torch.nn.Linear(16, 16) for _ in range(6))

@@ -22,7 +22,12 @@ LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "orig
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 CONFIGS: list[dict[str, Any]] = [
     {"model_type": "llama", "rms_norm_eps": 1e-5},
-    {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "llama3", **LLAMA_3}},
+    {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_scaling": {"rope_type": "llama3", **LLAMA_3},
+    },
     {"model_type": "mistral", "sliding_window": 5, "head_dim": 8},
     {"model_type": "qwen2", "tie_word_embeddings": True, "sliding_window": 5},
     {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
