@@ -39,20 +39,23 @@ pub fn load<M: Offloadable>(
     check(&inventory)?;
     mapping.check_patterns(inventory.holdings.iter().flat_map(Holding::variables).map(|(name, _)| name))?;
     let Matches { sources, unused, initial } = match_variables(&inventory, &mapping, &spill, &checkpoint.path)?;
-    let (mut homes, mut fillings, mut copies) = (computed?, Vec::new(), Vec::new());
+    let (mut homes, mut whole, mut copies) = (computed?, Vec::new(), Vec::new());
     (findings.unused, findings.missing) = (unused, initial);
     drop(mapping);
 
     for (at, source) in sources {
         prepare(&mut inventory.holdings[at], &source, &spill, &mut homes)?;
         match source {
-            Source::Whole(name, filling) => fillings.push((name, filling)),
+            Source::Whole(name, filling) => whole.push((name, filling.origin)),
             Source::Parts(parts) => copies.push(parts),
         }
     }
+    // This frees many small blocks, which the weights' records then fill.
+    let parts = copies.iter().flatten().map(|(name, filling)| (name.clone(), filling.origin.clone()));
+    let origins = Origins::new(whole.into_iter().chain(parts));
     adopter.adopt::<M>(&inventory, homes, &mut findings)?;
     copies.iter().try_for_each(|parts| copy_in(parts, &checkpoint.path))?;
-    findings.origins = Origins::new(fillings.into_iter().chain(copies.into_iter().flatten()));
+    findings.origins = origins.on_weights_of(&vars);
     Ok((model, vars, findings))
 }
 

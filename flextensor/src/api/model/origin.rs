@@ -21,6 +21,32 @@ pub struct Origin {
     scale: Option<Box<Scale>>,
 }
 
+/// An origin without its shape, in few bytes.
+pub enum Compact {
+    Plain { extent: Extent, stored: Kind, kind: Kind },
+    Other(Box<Origin>),
+}
+
+impl Compact {
+    pub fn new(origin: Origin) -> Self {
+        match origin {
+            Origin { entry: Entry { extent, strides: None, .. }, stored, kind, scale: None } => {
+                Self::Plain { extent, stored, kind }
+            }
+            other => Self::Other(Box::new(other)),
+        }
+    }
+
+    pub fn with_shape(&self, shape: &[i64]) -> Origin {
+        match *self {
+            Self::Plain { ref extent, stored, kind } => {
+                Origin { entry: Entry::new(extent.clone(), Ok(stored), shape.to_vec()), stored, kind, scale: None }
+            }
+            Self::Other(ref origin) => (**origin).clone(),
+        }
+    }
+}
+
 impl Scale {
     /// The error says what is wrong with the scale for a weight of this shape.
     pub fn new(entry: &Entry, shape: &[i64]) -> Result<Self, String> {

@@ -1,44 +1,59 @@
 //! Gives variables that have been written the values that they were loaded with.
 
-use super::filling::Filling;
-use super::origin::Origin;
+use super::origin::{Compact, Origin};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::residency::RangeId;
+use std::sync::PoisonError;
 use tch::nn::VarStore;
 
 /// Where each variable's values came from, and the weight that it was on then.
 #[derive(Default)]
 pub struct Origins {
-    /// One after the other, since a model may have very many.
+    /// Names and shapes lie one after the other, since a model may have very many.
     names: Box<str>,
-    /// Each with the length of its name.
-    variables: Box<[(usize, Origin, Option<RangeId>)]>,
+    shapes: Box<[i64]>,
+    /// Each with the lengths of its name and its shape.
+    variables: Box<[([u32; 2], Compact, Option<RangeId>)]>,
 }
 
 impl Origins {
-    pub fn new(fillings: impl Iterator<Item = (String, Filling)>) -> Self {
-        let mut names = String::new();
-        let variables = fillings.map(|(name, it)| {
+    pub fn new(origins: impl Iterator<Item = (String, Origin)>) -> Self {
+        let (mut names, mut shapes) = (String::new(), Vec::new());
+        let variables = origins.map(|(name, origin)| {
             names += &name;
-            (name.len(), it.origin, Engine::with(&it.variable, |_, id| id))
+            shapes.extend(&origin.entry.shape);
+            ([name.len() as u32, origin.entry.shape.len() as u32], Compact::new(origin), None)
         });
-        Self { variables: variables.collect(), names: names.into() }
+        Self { variables: variables.collect(), names: names.into(), shapes: shapes.into() }
+    }
+
+    /// Notes the weights that the variables are on, once they are offloaded.
+    pub fn on_weights_of(mut self, vars: &VarStore) -> Self {
+        let (variables, mut names) = (vars.variables_.lock().unwrap_or_else(PoisonError::into_inner), &*self.names);
+        for ([name_len, _], _, weight) in &mut self.variables {
+            let name;
+            (name, names) = names.split_at(*name_len as usize);
+            *weight = variables.named_variables.get(name).and_then(|variable| Engine::with(variable, |_, id| id));
+        }
+        self
     }
 
     pub fn revert(&self, vars: &VarStore) -> Result<()> {
         if self.variables.is_empty() {
             return Err(Error::Argument("only a model from `load` has a checkpoint to revert to".into()));
         }
-        let (variables, mut written, mut names) = (vars.variables(), Vec::new(), &*self.names);
-        for (len, origin, weight) in &self.variables {
-            let name;
-            (name, names) = names.split_at(*len);
-            let variable = variables.get(name).filter(|variable| variable.size() == origin.entry.shape);
+        let (variables, mut written) = (vars.variables(), Vec::new());
+        let (mut names, mut shapes) = (&*self.names, &*self.shapes);
+        for ([name_len, rank], origin, weight) in &self.variables {
+            let (name, shape);
+            (name, names) = names.split_at(*name_len as usize);
+            (shape, shapes) = shapes.split_at(*rank as usize);
+            let variable = variables.get(name).filter(|variable| variable.size() == shape);
             let variable =
                 variable.ok_or_else(|| Error::Argument(format!("`{name}` no longer has the checkpoint's shape")))?;
             let is_as_loaded = Engine::with(variable, |engine, id| Some(id) == *weight && !engine.is_written(id));
-            written.extend((is_as_loaded != Some(true)).then_some((origin, variable)));
+            written.extend((is_as_loaded != Some(true)).then(|| (origin.with_shape(shape), variable)));
         }
         written.into_iter().try_for_each(|(origin, variable)| origin.copy_into(variable))
     }

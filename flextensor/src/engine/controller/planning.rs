@@ -156,7 +156,7 @@ impl Controller {
     /// The same, and loads the resident weights.
     pub fn warm_up(&self) -> Result<()> {
         self.settle(&self.lock_planning())?;
-        self.load(None, &|_, _| {})
+        self.load(None, &|_, _| {}).inspect(|()| self.return_planning_memory())
     }
 
     /// Changes to a better plan if that pays within `passes`, or else within the workload's expected life.

@@ -92,7 +92,13 @@ impl Controller {
         if has_measured {
             self.save_profiles_if_ripe();
         }
-        if (has_measured || is_due) && self.shared.lock().catalog.len() >= MANY_WEIGHTS {
+        if has_measured || is_due {
+            self.return_planning_memory();
+        }
+    }
+
+    pub(super) fn return_planning_memory(&self) {
+        if self.shared.lock().catalog.len() >= MANY_WEIGHTS {
             trim_heap();
         }
     }

@@ -52,7 +52,7 @@ pub(super) fn fetch(lock: &mut impl Locked, id: RangeId, extract: Extract, slot:
             map(lock, &raw, &extract).map(|(address, kept)| (copy.address, copy.place) = (address, Place::Home(kept)))
         }
     });
-    copy.transfer = outcome.map_or_else(|error| Some(Err(error)), |()| copy.transfer);
+    copy.transfer = outcome.map_or_else(|error| Some(Err(error.into())), |()| copy.transfer);
     copy.place = slot.map_or(copy.place, |slot| Place::Ring(slot, None));
     let this = lock.parts().0;
     if extract.is_lookup {

@@ -44,7 +44,7 @@ struct Copy {
     address: usize,
     is_packed: bool,
     /// Set until the bytes are known to have arrived, or if the fetch could not begin.
-    transfer: Option<Result<Arc<dyn Transfer>>>,
+    transfer: Option<Result<Arc<dyn Transfer>, Box<crate::Error>>>,
     /// No operator has waited for the transfer yet.
     is_fresh: bool,
 }
@@ -115,7 +115,7 @@ impl Transfers {
 
     /// The transfer that a range may still be waiting for.
     pub fn transfer(&self, id: RangeId) -> Option<Result<Arc<dyn Transfer>>> {
-        self.copies.get(id)?.transfer.clone()
+        Some(self.copies.get(id)?.transfer.clone()?.map_err(|error| *error))
     }
 
     /// Commands must be run one at a time, in their order. A fetch that fails says so to the operator that waits for it.
@@ -188,7 +188,8 @@ fn fetch(lock: &mut impl Locked, id: RangeId, slot: Option<Range<usize>>, is_pac
         unsafe { device.fetch(Fetch { form: &form, into, free: None, alignment, turn, recurs, begun }) }
     });
     let (this, _) = lock.parts();
-    let (address, transfer) = started.map_or_else(|error| (0, Err(error)), |it| (it.part.address, Ok(it.transfer)));
+    let (address, transfer) =
+        started.map_or_else(|error| (0, Err(error.into())), |it| (it.part.address, Ok(it.transfer)));
     let counters = &mut this.counters;
     *if recurs { &mut counters.streamed_bytes } else { &mut counters.loaded_bytes } += form.len as u64;
     *if urgency == Urgency::Demand { &mut counters.demand_loads } else { &mut counters.prefetches } += 1;

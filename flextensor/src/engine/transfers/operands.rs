@@ -101,7 +101,7 @@ impl Transfers {
         for &Access { id, .. } in &*accesses {
             let copy = &mut this.copies[id];
             let is_first = std::mem::take(&mut copy.is_fresh);
-            if let Some(transfer) = copy.transfer.clone().transpose()? {
+            if let Some(transfer) = copy.transfer.clone().transpose().map_err(|error| *error)? {
                 let bytes = if is_first && is_timed { catalog[id].form_len(copy.is_packed) as u64 } else { 0 };
                 prepared.transfers.push((id, transfer, bytes));
             }
