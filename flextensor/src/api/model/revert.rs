@@ -13,9 +13,11 @@ pub struct Origins {
     /// Names and shapes lie one after the other, since a model may have very many.
     names: Box<str>,
     shapes: Box<[i64]>,
-    /// Each with the lengths of its name and its shape.
-    variables: Box<[([u32; 2], Compact, Option<RangeId>)]>,
+    variables: Box<[Variable]>,
 }
+
+/// The lengths of its name and its shape, its origin, and its weight.
+type Variable = ([u32; 2], Compact, Option<RangeId>);
 
 impl Origins {
     pub fn new(origins: impl Iterator<Item = (String, Origin)>) -> Self {
