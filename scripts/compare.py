@@ -25,7 +25,12 @@ import torch
 Figures = dict[str, Any]
 HERE = Path(__file__).resolve().parent
 OURS = {"unpacked": ["--packing", "off"], "default": [], "cached": ["--cache"]}
-PEERS = {"accelerate": "accelerate", "mmap": "mmap paging", "flextensor": "NVIDIA FlexTensor"}
+PEERS = {
+    "accelerate": "accelerate",
+    "mmap": "mmap paging",
+    "flextensor": "NVIDIA FlexTensor",
+    "flextensor-lean": "NVIDIA FlexTensor, 2 blocks",
+}
 
 
 @dataclass(frozen=True)

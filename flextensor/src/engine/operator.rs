@@ -6,8 +6,9 @@ use super::transfers::{Locked, Preparation, Readiness, Transfers};
 use super::{Engine, chunks, convoy};
 use crate::error::{Error, Result};
 use crate::residency::{Pinning, RangeId};
-use crate::sources::Span;
+use crate::sources::{Form, Span};
 use crate::torch::{self, Access, Keeper, Pointer, Rows};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use tch::{Kind, Tensor};
 
@@ -82,6 +83,14 @@ impl Keeper for Engine {
         let Some(raw) = self.lock()?.current_form(id) else { return Ok(false) };
         // SAFETY: the caller provides room for the whole storage.
         raw.raw_home().read(0, unsafe { Span { address: out()? as usize, len: raw.len }.as_mut() }).map(|()| true)
+    }
+
+    fn start(&self, id: RangeId, offset: usize) -> Result<Option<torch::Start>> {
+        let state = self.lock()?;
+        let is_cheaper = |raw: &Arc<Form>| raw.in_checkpoint().is_some() && (offset == 0 || state.pool.is_away(id));
+        let raw = state.current_form(id).filter(is_cheaper);
+        drop(state);
+        raw.map(|raw| raw.raw_home().peek(offset)).transpose()
     }
 
     fn gather(&self, id: RangeId, rows: &mut dyn FnMut() -> Result<Option<Rows>>) -> Result<bool> {
@@ -189,7 +198,7 @@ impl Engine {
             let State { callers, pool, .. } = &mut **state;
             callers.enter_operator(caller, pool);
             prefetch(state, caller);
-            while !ids(accesses).all(|id| state.pool.is_settled(id)) {
+            while state.pool.has_unfinished() && !ids(accesses).all(|id| state.pool.is_settled(id)) {
                 state.wait();
             }
             let error = match state.transfers.bind(accesses, timed.is_some()) {
@@ -250,6 +259,7 @@ impl Engine {
     }
 
     /// Whether the packed ones among these ranges can be unpacked together, and none of them is to be written.
+    #[inline]
     fn fits_scratch(&self, state: &State, accesses: &[Access]) -> bool {
         let slot = |access: &Access| (state.size)(state.catalog[access.id].label.len).slot as usize;
         let mut packed =
@@ -263,6 +273,7 @@ fn ids(accesses: &[Access]) -> impl Iterator<Item = RangeId> + Clone {
     accesses.iter().map(|access| access.id)
 }
 
+#[inline]
 fn unpin(state: &mut Guard, caller: usize, accesses: &[Access]) {
     ids(accesses).for_each(|id| state.pool.unpin(id));
     state.callers.leave_operator(caller);

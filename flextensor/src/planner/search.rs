@@ -73,14 +73,17 @@ struct Price {
     kept: u64,
     /// The room that it needs in the ring.
     slot: u64,
-    /// Seconds on the link in one period.
+    /// Seconds on the link in one period, and the bytes that it moves there.
     link: f64,
+    moved: f64,
 }
 
 pub struct Search<'a> {
     workload: &'a Workload,
     forms: &'a Forms,
     costs: Vec<Price>,
+    /// The seconds of compute in one period.
+    compute: f64,
     /// Weights that may go either way, in classes of equal gain from being resident, the least gain first. Each class
     /// is in order of first use, with the share of the period's compute that is done by then.
     classes: Vec<Vec<(usize, f64)>>,
@@ -120,6 +123,7 @@ impl<'a> Search<'a> {
                     kept: item.size(forms.resident[index]).kept,
                     slot: if item.is_cold { 0 } else { streamed.slot },
                     link: uses[index] * workload.link.seconds(streamed.moved),
+                    moved: uses[index] * streamed.moved as f64,
                 }
             })
             .collect();
@@ -132,7 +136,7 @@ impl<'a> Search<'a> {
                 classes.entry(gain.round() as i32).or_default().push((item, progress));
             }
         }
-        Self { workload, forms, costs, classes: classes.into_values().collect() }
+        Self { workload, forms, costs, compute: elapsed, classes: classes.into_values().collect() }
     }
 
     /// Limits on the slot of a streamed weight that are worth trying. A limit of 0 keeps all that may be kept.
@@ -162,46 +166,66 @@ impl<'a> Search<'a> {
     /// The fastest plan within `budget`, with its score. Its scratch is left to the caller.
     pub fn best(&self, budget: u64) -> Option<(Plan, f64)> {
         let judge = Judge::new(self.workload, budget);
-        let (budget, mut best) = (budget.checked_sub(self.workload.overhead)?, None::<(Plan, f64)>);
+        let (budget, mut candidates) = (budget.checked_sub(self.workload.overhead)?, Vec::<(Plan, f64)>::new());
         let has_plan = self.workload.items.iter().any(|item| item.current.is_some_and(|choice| choice.resident));
-        let compute = self.workload.compute_seconds();
+        let simulated = |plan: Plan| {
+            let plan = Plan { cost: simulate(self.workload, &plan.choices, plan.ring), ..plan };
+            (judge.score(&plan), plan)
+        };
         // The cap of 0 comes first: if everything fits, nothing is faster.
         for cap in self.caps().into_iter().rev() {
             let (forced, least_ring) = self.needs(cap);
             let Some(room) = budget.checked_sub(forced).filter(|room| *room >= least_ring) else { continue };
-            let hidden_delay = (self.workload.link.slack * self.workload.link.rate) as u64;
-            let mut rings: Vec<_> = RING_EIGHTHS.iter().map(|eighths| (eighths * least_ring / 8).min(room)).collect();
-            if least_ring > 0 && rings[rings.len() - 1] < 2 * hidden_delay {
-                rings.extend([hidden_delay, 2 * hidden_delay].map(|ring| ring.clamp(least_ring, room)));
-            }
-            rings.dedup();
-            let candidates = rings.into_iter().flat_map(|ring| {
+            for ring in self.rings(least_ring, room) {
                 let beside = (ring < 2 * least_ring).then_some(First::UpTo(ring - least_ring));
-                let firsts = [has_plan.then_some(First::Streaming), Some(First::Any), beside];
-                firsts.into_iter().flatten().map(move |first| (ring, first))
-            });
-            for (ring, first) in candidates {
-                let (mut plan, link_seconds) = self.plan(cap, room - ring, ring, budget, first);
-                // Most candidates could not win even if neither the link nor compute ever waited.
-                plan.cost = Cost { seconds: compute.max(link_seconds), streamed_bytes: 0 };
-                if best.as_ref().is_some_and(|(_, best)| judge.score(&plan) >= *best) {
-                    continue;
-                }
-                plan.cost = simulate(self.workload, &plan.choices, plan.ring);
-                let score = judge.score(&plan);
-                if link_seconds == 0.0 {
-                    return Some((plan, score));
-                }
-                if best.as_ref().is_none_or(|(_, best)| score < *best) {
-                    best = Some((plan, score));
+                for first in [has_plan.then_some(First::Streaming), Some(First::Any), beside].into_iter().flatten() {
+                    let plan = self.plan(cap, room - ring, ring, budget, first);
+                    if plan.cost.streamed_bytes == 0 {
+                        let (score, plan) = simulated(plan);
+                        return Some((plan, score));
+                    } else if !candidates.iter().any(|(known, _)| *known == plan) {
+                        let bound = judge.score(&plan);
+                        candidates.push((plan, bound));
+                    }
                 }
             }
+        }
+        // Branch and bound: most candidates could not win even at their least cost, and are not simulated.
+        candidates.sort_by(|a, b| a.1.total_cmp(&b.1));
+        let mut best = None::<(Plan, f64)>;
+        for (plan, bound) in candidates {
+            let to_beat = best.as_ref().map_or(f64::INFINITY, |(_, score)| *score);
+            if bound >= to_beat {
+                break;
+            }
+            let (score, plan) = simulated(plan);
+            best = if score < to_beat { Some((plan, score)) } else { best };
         }
         best
     }
 
-    /// Streams the weights that gain least from being resident, until the others fit into `room`.
-    fn plan(&self, cap: u64, room: u64, ring: u64, budget: u64, first: First) -> (Plan, f64) {
+    /// The sizes of ring that are worth trying, between these bounds.
+    fn rings(&self, least: u64, most: u64) -> Vec<u64> {
+        let hidden_delay = (self.workload.link.slack * self.workload.link.rate) as u64;
+        let mut rings: Vec<_> = RING_EIGHTHS.iter().map(|eighths| (eighths * least / 8).min(most)).collect();
+        if least > 0 && rings[rings.len() - 1] < 2 * hidden_delay {
+            rings.extend([hidden_delay, 2 * hidden_delay].map(|ring| ring.clamp(least, most)));
+        }
+        rings.dedup();
+        rings
+    }
+
+    /// What a period costs at the least, if compute and the link wait for each other only while the ring is refilled.
+    fn least_cost(&self, resident: &[bool], ring: u64) -> Cost {
+        let streamed = || self.costs.iter().zip(resident).filter(|(_, is)| !**is).map(|(cost, _)| cost);
+        let (link, moved) = streamed().fold((0.0, 0.0), |sum, cost| (sum.0 + cost.link, sum.1 + cost.moved));
+        let refills = self.workload.link.slack * (moved / ring.max(1) as f64 - 1.0);
+        let seconds = (self.compute + self.workload.interference * link).max(link).max(refills);
+        Cost { seconds, streamed_bytes: moved.ceil() as u64 }
+    }
+
+    /// Streams the weights that gain least from being resident, until the others fit into `room`. The plan has its least cost.
+    fn plan(&self, cap: u64, room: u64, ring: u64, budget: u64, first: First) -> Plan {
         let items = &self.workload.items;
         let mut resident: Vec<_> = items.iter().map(|item| item.fixed != Some(Placement::Streamed)).collect();
         let kept = |&(item, _): &(usize, f64)| self.costs[item].kept;
@@ -237,13 +261,12 @@ impl<'a> Search<'a> {
         // The ring takes what nothing else can use, but no more than every streamed weight at once.
         let ring = (budget - kept).min(ring.saturating_mul(2)).min(sum(false, |cost| cost.slot));
         let ring = ring - ring % self.workload.granule;
-        let link_seconds = self.costs.iter().zip(&resident).filter(|(_, is)| !**is).map(|(cost, _)| cost.link).sum();
         let choice = |(item, &resident): (usize, &bool)| Choice {
             resident,
             packed: if resident { self.forms.resident[item] } else { self.forms.streamed[item] },
         };
-        let choices: Vec<_> = resident.iter().enumerate().map(choice).collect();
-        (Plan { choices, ring, peak: kept + ring + self.workload.overhead, ..Plan::default() }, link_seconds)
+        let (choices, cost) = (resident.iter().enumerate().map(choice).collect(), self.least_cost(&resident, ring));
+        Plan { choices, ring, peak: kept + ring + self.workload.overhead, cost, ..Plan::default() }
     }
 
     /// Streams at least `wanted` bytes of a class, or all of it, evenly over the compute. Returns how many.

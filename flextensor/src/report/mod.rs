@@ -50,6 +50,8 @@ pub struct Memory {
     pub resident_weight_bytes: u64,
     /// The weights that the plan packs, resident or streamed, at their unpacked size.
     pub packed_weight_bytes: u64,
+    /// The weights that have an aligned copy in the spill file, since their checkpoint has them misaligned.
+    pub realigned_weight_bytes: u64,
     /// The weights of which processes share one copy.
     pub shared_weight_bytes: u64,
     /// What resident weights take on the device now.

@@ -98,6 +98,9 @@ impl Display for Report {
         if memory.packed_weight_bytes > 0 {
             write!(f, "; {} of them packed", size(memory.packed_weight_bytes))?;
         }
+        if memory.realigned_weight_bytes > 0 {
+            write!(f, "; {} from aligned copies", size(memory.realigned_weight_bytes))?;
+        }
         if memory.shared_weight_bytes > 0 {
             write!(f, "; {} in shared memory", size(memory.shared_weight_bytes))?;
         }

@@ -121,7 +121,8 @@ pub struct BufferPool {
     /// Ranges that became resident outside the plan, the oldest first. Some may have left since.
     unplanned: VecDeque<RangeId>,
     /// Pins and unfinished commands, over all frames.
-    busy: u32,
+    pins: u32,
+    queued: u32,
     /// Bytes of the ring that a prefetch may not take.
     taken_bytes: usize,
     /// How often a range has been fetched or become evictable, and how often a wanted one was evicted. Windows watch both.
@@ -205,6 +206,10 @@ impl BufferPool {
         self.frames.get(id).is_none_or(|frame| frame.queued == 0)
     }
 
+    pub fn has_unfinished(&self) -> bool {
+        self.queued > 0
+    }
+
     pub fn ring_bytes(&self) -> usize {
         self.ring.len()
     }
@@ -225,6 +230,9 @@ impl BufferPool {
     #[inline]
     fn update<T>(&mut self, id: RangeId, change: impl FnOnce(&mut Frame) -> T) -> Option<T> {
         let frame = self.frames.get_mut(id)?;
+        if self.ring.len() == 0 {
+            return Some(change(frame));
+        }
         let (before, outcome, after) = (frame.taken_bytes(), change(frame), frame.taken_bytes());
         self.taken_bytes = self.taken_bytes + after - before;
         self.changes += u64::from(after < before);
@@ -233,7 +241,7 @@ impl BufferPool {
 
     /// A command has been carried out. A range whose spill has failed stays dirty.
     pub fn finish(&mut self, command: &Command, has_succeeded: bool) {
-        self.busy -= 1;
+        self.queued -= 1;
         self.update(command.id(), |frame| {
             frame.queued -= 1;
             frame.is_dirty = if matches!(command, Command::Spill { .. }) { !has_succeeded } else { frame.is_dirty };
@@ -242,17 +250,17 @@ impl BufferPool {
 
     fn queue(&mut self, command: Command) {
         self.update(command.id(), |frame| frame.queued += 1);
-        self.busy += 1;
+        self.queued += 1;
         self.commands.push(command);
     }
 
     /// Pins all of these distinct ranges or none, and fetches those that are absent.
     #[inline]
     pub fn pin(&mut self, ids: impl Iterator<Item = RangeId> + Clone) -> Pinning {
-        let (is_alone, mut is_absent) = (self.busy == 0, false);
+        let (is_alone, mut is_absent) = (self.pins + self.queued == 0, false);
         for id in ids.clone() {
             is_absent |= self.update(id, |frame| (frame.pins += 1, frame.place).1) == Some(Place::Absent);
-            self.busy += 1;
+            self.pins += 1;
         }
         if !is_absent {
             return Pinning::Pinned;
@@ -263,7 +271,7 @@ impl BufferPool {
         }
         for id in ids {
             self.update(id, |frame| frame.pins -= 1);
-            self.busy -= 1;
+            self.pins -= 1;
         }
         // With nothing else in the way, they are lying in each other's.
         if fits && is_alone && self.commands.is_empty() {
@@ -276,7 +284,7 @@ impl BufferPool {
     #[inline]
     pub fn unpin(&mut self, id: RangeId) {
         self.update(id, |frame| (frame.pins, frame.is_unused) = (frame.pins - 1, false));
-        self.busy -= 1;
+        self.pins -= 1;
     }
 
     /// The device has the only current copy of a pinned range.

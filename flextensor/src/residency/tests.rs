@@ -334,6 +334,6 @@ proptest! {
         }
         pinned.into_iter().for_each(|id| pool.unpin(id));
         window.reset(&mut pool);
-        prop_assert_eq!((pool.busy, pool.taken_bytes), (0, 0));
+        prop_assert_eq!((pool.pins, pool.queued, pool.taken_bytes), (0, 0, 0));
     }
 }

@@ -7,7 +7,8 @@ use super::version::Version;
 use super::watch::{ReadLease, Watched};
 use crate::atomic::descriptor_path;
 use crate::error::{Error, Result};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
 use rustix::fs::{Advice, FallocateFlags, OFlags};
 use rustix::process::{Resource, getrlimit};
 use std::fs::{self, File};
@@ -21,6 +22,11 @@ use std::time::Instant;
 
 /// A file that grows is mapped in views of at least this size.
 const SMALLEST_VIEW: u64 = 16 << 20;
+
+/// How many peeks at a file are remembered.
+const MOST_PEEKS: usize = 16 << 10;
+
+pub type Peeked = [u8; 128];
 
 /// What reads do to the page cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,6 +53,7 @@ pub struct DataFile {
     throttle: Option<Arc<Throttle>>,
     /// `None` for a file that only we write.
     opened: Option<Version>,
+    peeks: Mutex<FxHashMap<u64, Peeked>>,
 }
 
 struct Source {
@@ -102,6 +109,7 @@ impl DataFile {
             buffered: OnceLock::new(),
             throttle,
             opened: None,
+            peeks: Mutex::default(),
         };
         this.set_direct(&this.source.read().file, caching == Caching::Bypass);
         this
@@ -167,6 +175,16 @@ impl DataFile {
             std::thread::sleep(may_end.saturating_duration_since(Instant::now()));
         }
         read.map_err(Error::io("read", &self.path))
+    }
+
+    /// What `read` gives, or gave earlier for this offset in a file that does not change.
+    pub fn remembered(&self, offset: u64, read: impl FnOnce() -> Result<Peeked>) -> Result<Peeked> {
+        if let Some(known) = self.peeks.lock().get(&offset) {
+            return Ok(*known);
+        }
+        let (bytes, mut peeks) = (read()?, self.peeks.lock());
+        (peeks.len() >= MOST_PEEKS).then(|| peeks.clear());
+        Ok(*peeks.entry(offset).or_insert(bytes))
     }
 
     /// When a read of so many bytes that starts now may end, if the rate is limited.

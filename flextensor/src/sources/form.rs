@@ -4,6 +4,7 @@ use super::cache::Cached;
 use super::home::{Extent, Home, HostBytes};
 use super::memory::Span;
 use super::pool::Job;
+use super::spill::Spill;
 use crate::codec::{self, Isa, Layout, PIECE, Scan, Shape, Sink};
 use crate::error::Result;
 use crate::sync::Mutex;
@@ -20,7 +21,8 @@ pub struct Form {
 }
 
 enum Origin {
-    Raw(Mutex<Home>),
+    /// With a copy in the spill file, if the home has the bytes at an offset from which they cannot be read straight in.
+    Raw(Mutex<Home>, Option<Box<Extent>>),
     Packed(Box<Packed>),
 }
 
@@ -44,7 +46,28 @@ impl Form {
             Home::Memory(memory) if memory.is_shared() || memory.mapped().is_some() => Some(memory.clone()),
             _ => None,
         };
-        Arc::new(Self { len, origin: Origin::Raw(Mutex::new(home)), mirror: Mutex::new(mirror) })
+        Arc::new(Self { len, origin: Origin::Raw(Mutex::new(home), None), mirror: Mutex::new(mirror) })
+    }
+
+    /// Whether each fetch reads it from a checkpoint, at an offset that is no multiple of `alignment`.
+    pub fn is_misaligned(&self, alignment: usize) -> bool {
+        let is_off = |extent: Extent| extent.conversion.is_none() && !extent.offset.is_multiple_of(alignment as u64);
+        !self.has_aligned_copy() && self.in_checkpoint().is_some_and(is_off)
+    }
+
+    pub fn has_aligned_copy(&self) -> bool {
+        matches!(self.origin, Origin::Raw(_, Some(_)))
+    }
+
+    /// The same raw form, but fetched from an aligned copy.
+    pub fn aligned(&self, spill: &Spill) -> Result<Arc<Self>> {
+        let home = self.raw_home();
+        let copy = Box::new(spill.write(self.len, &mut |start, out| home.read(start, out))?);
+        Ok(Arc::new(Self {
+            len: self.len,
+            origin: Origin::Raw(Mutex::new(home), Some(copy)),
+            mirror: Mutex::default(),
+        }))
     }
 
     pub fn packed(raw: Arc<Self>, shape: Shape, cached: Option<Cached>) -> Arc<Self> {
@@ -58,7 +81,7 @@ impl Form {
 
     pub fn shape(&self) -> Option<&Shape> {
         match &self.origin {
-            Origin::Raw(_) => None,
+            Origin::Raw(..) => None,
             Origin::Packed(packed) => Some(&packed.shape),
         }
     }
@@ -75,14 +98,14 @@ impl Form {
     /// The raw bytes, from the nearest place that has them.
     pub fn raw_home(&self) -> Home {
         match &self.origin {
-            Origin::Raw(home) => self.mirror.lock().clone().map_or_else(|| home.lock().clone(), Home::Memory),
+            Origin::Raw(home, _) => self.mirror.lock().clone().map_or_else(|| home.lock().clone(), Home::Memory),
             Origin::Packed(packed) => packed.raw.raw_home(),
         }
     }
 
     /// Where a checkpoint holds this form, if one does.
     pub fn in_checkpoint(&self) -> Option<Extent> {
-        let Origin::Raw(home) = &self.origin else { return None };
+        let Origin::Raw(home, _) = &self.origin else { return None };
         match &*home.lock() {
             Home::File(extent) if extent.reservation.is_none() => Some(extent.clone()),
             _ => None,
@@ -91,7 +114,8 @@ impl Form {
 
     pub fn supply(&self) -> Supply {
         match &self.origin {
-            Origin::Raw(_) => Supply::Stored(self.raw_home()),
+            Origin::Raw(_, None) => Supply::Stored(self.raw_home()),
+            Origin::Raw(_, Some(copy)) => Supply::Stored(Home::File((**copy).clone())),
             Origin::Packed(packed) => match packed.cached.as_ref().and_then(Cached::open) {
                 Some(extent) => Supply::Stored(Home::File(extent)),
                 None => Supply::Encoded(packed.raw.raw_home(), Arc::new(packed.shape.clone())),
@@ -101,7 +125,7 @@ impl Form {
 
     /// A mirror takes the place of a home in memory, so that the host does not hold the weight twice.
     pub fn set_mirror(&self, mirror: Arc<dyn HostBytes>) {
-        if let Origin::Raw(home) = &self.origin
+        if let Origin::Raw(home, _) = &self.origin
             && let Home::Memory(memory) = &mut *home.lock()
         {
             *memory = mirror.clone();

@@ -1,7 +1,7 @@
 //! The place from which a weight's bytes can always be had again.
 
 use super::exit;
-use super::file::DataFile;
+use super::file::{DataFile, Peeked};
 use super::memory::{Memory, PAGE, Span};
 use crate::error::Result;
 use std::any::Any;
@@ -102,6 +102,17 @@ impl Home {
                 Ok(())
             }
             Self::File(extent) => extent.read(start, out),
+        }
+    }
+
+    /// A few bytes from `start` on. Those of a checkpoint are remembered, since whoever asks tends to ask again.
+    pub fn peek(&self, start: usize) -> Result<Peeked> {
+        let read = || Ok([0; _]).and_then(|mut bytes: Peeked| self.read(start, &mut bytes).map(|()| bytes));
+        match self {
+            Self::File(Extent { file, offset, conversion: None, reservation: None }) => {
+                file.remembered(offset + start as u64, read)
+            }
+            _ => read(),
         }
     }
 

@@ -92,7 +92,7 @@ fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
     if is_lookup && rule.class != Class::SumsRows && lookup::answer(call, rule)? {
         return Ok(true);
     }
-    if rule.class == Class::Compares && compare::answer(call, compare::view_of_start)? {
+    if rule.class == Class::Compares && compare::answer(call, compare::start_of)? {
         return Ok(true);
     }
     for (used, _) in uses.storages.iter().zip(&uses.accesses).filter(|(_, access)| access.written.is_some()) {

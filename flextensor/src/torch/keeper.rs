@@ -25,6 +25,11 @@ pub trait Keeper: Any + Send + Sync {
         Ok(false)
     }
 
+    /// A few bytes from an offset on, in the same way. `None` if a lease is the better way to them.
+    fn start(&self, _id: RangeId, _offset: usize) -> Result<Option<super::Start>> {
+        Ok(None)
+    }
+
     /// Copies rows of a table to the host in the same way. `false` if a lease is the better way to them, or `rows` gives none.
     fn gather(&self, _id: RangeId, _rows: &mut dyn FnMut() -> Result<Option<Rows>>) -> Result<bool> {
         Ok(false)

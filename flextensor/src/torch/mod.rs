@@ -21,6 +21,7 @@ mod rule;
 mod storage;
 mod version;
 
+pub use compare::Start;
 pub use handover::{copy_of, release};
 #[cfg(test)]
 pub use keeper::Lease;

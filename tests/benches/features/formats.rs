@@ -4,6 +4,7 @@ use crate::models::{Chain, bare};
 use crate::race::config;
 use flextensor::{Opaque, Runtime};
 use flextensor_tests::{Fixture, assert_same, median_seconds, medians};
+use std::path::PathBuf;
 use tch::{CModule, Device, Tensor, nn};
 
 type Pass = Box<dyn Fn(&Tensor) -> Tensor>;
@@ -16,11 +17,8 @@ pub fn run() {
     for widths in [&[768; 41][..], &[2048; 41]] {
         let (mut fixture, x) =
             (Fixture::new(Device::Cpu, Chain::of(widths)), Tensor::ones([1, widths[0]], tch::kind::FLOAT_CPU));
-        let paths = ["model.safetensors", "model.ot", "traced.pt"].map(|name| fixture.folder.path().join(name));
-        fixture.vars.freeze();
+        let paths = [fixture.path(), fixture.folder.path().join("model.ot"), trace(&mut fixture, &x)];
         fixture.vars.save(&paths[1]).unwrap();
-        let forward = &mut |inputs: &[Tensor]| vec![bare(&fixture.plain.0, &inputs[0])];
-        CModule::create_by_tracing("Chain", "forward", &[x.copy()], forward).unwrap().save(&paths[2]).unwrap();
         paths.iter().for_each(|path| std::fs::File::open(path).unwrap().sync_all().unwrap());
         let load = |at: usize, runtime: &Runtime| -> Pass {
             let model = match at {
@@ -58,4 +56,21 @@ pub fn run() {
             );
         }
     }
+    let (mut tiny, x) =
+        (Fixture::new(Device::Cpu, Chain::of(&[16; 41])), [Tensor::ones([1, 16], tch::kind::FLOAT_CPU)]);
+    let path = trace(&mut tiny, &x[0]);
+    let compiling = median_seconds(5, || drop(CModule::load(&path).unwrap().forward_ts(&x).unwrap()));
+    println!(
+        "\nPlain tch takes {:.1} ms to the first result of the same TorchScript code on tiny weights.",
+        1e3 * compiling
+    );
+}
+
+/// Returns the path of a module that has the weights as constants.
+fn trace(fixture: &mut Fixture<Chain, impl Fn(&nn::Path) -> Chain>, x: &Tensor) -> PathBuf {
+    let path = fixture.folder.path().join("traced.pt");
+    fixture.vars.freeze();
+    let forward = &mut |inputs: &[Tensor]| vec![bare(&fixture.plain.0, &inputs[0])];
+    CModule::create_by_tracing("Chain", "forward", &[x.copy()], forward).unwrap().save(&path).unwrap();
+    path
 }

@@ -184,3 +184,31 @@ fn a_cache_of_format_1_is_made_again() {
     run();
     assert!(fs::read(&path).unwrap() == current);
 }
+
+#[test]
+fn misaligned_weights_that_keep_streaming_get_aligned_copies_and_still_follow_writes() {
+    let fixture = Fixture::new(Device::Cpu, matrices(Kind::Float, Kind::Float));
+    let names: Vec<_> = (0..40).map(|at| at.to_string()).collect();
+    let tensors = names.iter().zip(&fixture.plain).map(|(name, it)| (name.as_str(), "F32", it.size(), bytes_of(it)));
+    let (tensors, expected) = (tensors.collect::<Vec<_>>(), forward(&fixture.plain));
+    // From a slow disk, shifting would be too small a share of a pass.
+    let (folder, config) = (tempfile::tempdir_in("/dev/shm").unwrap(), Config::new().budget(Budget::OfWeights(0.25)));
+    let [misaligned, aligned] = ["misaligned", "aligned"].map(|name| folder.path().join(name));
+    write_raw(&misaligned, 4, &tensors);
+    let load = |path: &std::path::Path, packing| {
+        let runtime = flextensor::Runtime::new(config.clone().device(with_one_thread(Device::Cpu)).packing(packing));
+        let model = runtime.unwrap().load(path, matrices(Kind::Float, Kind::Float)).unwrap();
+        model.runtime().warm_up(|| assert_same(&forward(&model), &expected)).unwrap();
+        model
+    };
+    let (model, off) = (load(&misaligned, true), load(&misaligned, false));
+    off.save(&aligned).unwrap();
+    assert_eq!([off, load(&aligned, true)].map(|it| it.runtime().report().memory.realigned_weight_bytes), [0, 0]);
+    run_until(&model, &expected, |memory| memory.realigned_weight_bytes > fixture.weight_bytes() / 2);
+    (0..3).for_each(|_| assert_same(&forward(&model), &expected));
+    let twin = fixture.twin().0;
+    model.iter().chain(&twin).for_each(|matrix| drop(matrix.get(7).sin_()));
+    assert_same(&forward(&model), &forward(&twin));
+    model.revert().unwrap();
+    assert_same(&forward(&model), &expected);
+}

@@ -220,3 +220,24 @@ fn a_weight_may_be_replaced_during_forward(device: Device) {
     (0..3).for_each(|_| assert_same(&run(&model), &run(&fixture.plain)));
     assert_eq!(model.runtime().report().memory.weight_bytes, 6 * MATRIX + (6 + 16) * 4 * WIDTH as u64);
 }
+
+on_each_device!(equal_looks_at_the_first_bytes_and_still_answers_as_plain_tch_does);
+fn equal_looks_at_the_first_bytes_and_still_answers_as_plain_tch_does(device: Device) {
+    let fixture = Fixture::new(device, |vs: &nn::Path| {
+        let constant =
+            |(at, value)| vs.add(&format!("{at}"), Tensor::full([64, 64], value, (Kind::Float, device)), false);
+        Vec::from_iter([0.0, -0.0, 1.0, 1.0, -1.0, f64::NAN, f64::NAN, 2.0].into_iter().enumerate().map(constant))
+    });
+    let answers = |all: &[Tensor]| {
+        let all: Vec<_> = all.iter().flat_map(|it| [it.shallow_clone(), it.get(0), it.get(1), it.copy()]).collect();
+        Vec::from_iter(all.iter().flat_map(|a| all.iter().map(|b| a.equal(b))))
+    };
+    for model in fixture.both_ways(3 * 64 * 64 * 4) {
+        let twin = fixture.twin().0;
+        assert_eq!(answers(&model), answers(&twin));
+        for all in [&*model, &twin] {
+            drop((all[7].shallow_clone().fill_(1.0), all[2].get(1).fill_(-1.0)));
+        }
+        assert_eq!(answers(&model), answers(&twin));
+    }
+}

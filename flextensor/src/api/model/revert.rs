@@ -13,11 +13,10 @@ pub struct Origins {
     /// Names and shapes lie one after the other, since a model may have very many.
     names: Box<str>,
     shapes: Box<[i64]>,
-    variables: Box<[Variable]>,
+    /// The lengths of each one's name and shape, and its origin.
+    variables: Box<[([u32; 2], Compact)]>,
+    weights: Box<[Option<RangeId>]>,
 }
-
-/// The lengths of its name and its shape, its origin, and its weight.
-type Variable = ([u32; 2], Compact, Option<RangeId>);
 
 impl Origins {
     pub fn new(origins: impl Iterator<Item = (String, Origin)>) -> Self {
@@ -25,20 +24,28 @@ impl Origins {
         let variables = origins.map(|(name, origin)| {
             names += &name;
             shapes.extend(&origin.entry.shape);
-            ([name.len() as u32, origin.entry.shape.len() as u32], Compact::new(origin), None)
+            ([name.len() as u32, origin.entry.shape.len() as u32], Compact::new(origin))
         });
-        Self { variables: variables.collect(), names: names.into(), shapes: shapes.into() }
+        Self { variables: variables.collect(), names: names.into(), shapes: shapes.into(), weights: [].into() }
     }
 
     /// Notes the weights that the variables are on, once they are offloaded.
     pub fn on_weights_of(mut self, vars: &VarStore) -> Self {
-        let (variables, mut names) = (vars.variables_.lock().unwrap_or_else(PoisonError::into_inner), &*self.names);
-        for ([name_len, _], _, weight) in &mut self.variables {
-            let name;
-            (name, names) = names.split_at(*name_len as usize);
-            *weight = variables.named_variables.get(name).and_then(|variable| Engine::with(variable, |_, id| id));
-        }
+        let variables = vars.variables_.lock().unwrap_or_else(PoisonError::into_inner);
+        let weight = |(name, ..): (&str, _, _)| Engine::with(variables.named_variables.get(name)?, |_, id| id);
+        self.weights = self.iter().map(weight).collect();
         self
+    }
+
+    /// Each variable's name, shape and origin.
+    fn iter(&self) -> impl Iterator<Item = (&str, &[i64], &Compact)> {
+        let (mut names, mut shapes) = (&*self.names, &*self.shapes);
+        self.variables.iter().map(move |([name_len, rank], origin)| {
+            let (name, shape);
+            (name, names) = names.split_at(*name_len as usize);
+            (shape, shapes) = shapes.split_at(*rank as usize);
+            (name, shape, origin)
+        })
     }
 
     pub fn revert(&self, vars: &VarStore) -> Result<()> {
@@ -46,11 +53,7 @@ impl Origins {
             return Err(Error::Argument("only a model from `load` has a checkpoint to revert to".into()));
         }
         let (variables, mut written) = (vars.variables(), Vec::new());
-        let (mut names, mut shapes) = (&*self.names, &*self.shapes);
-        for ([name_len, rank], origin, weight) in &self.variables {
-            let (name, shape);
-            (name, names) = names.split_at(*name_len as usize);
-            (shape, shapes) = shapes.split_at(*rank as usize);
+        for ((name, shape, origin), weight) in self.iter().zip(&self.weights) {
             let variable = variables.get(name).filter(|variable| variable.size() == shape);
             let variable =
                 variable.ok_or_else(|| Error::Argument(format!("`{name}` no longer has the checkpoint's shape")))?;

@@ -5,10 +5,9 @@ use super::mapping::Mapping;
 use crate::error::{Error, Result};
 use crate::sources::{Extent, HeapTrimmer, Home, Span, Spill};
 use crate::torch::deferred::{Stored, Values};
-use crate::torch::{Facts, Storage};
+use crate::torch::{Facts, Start, Storage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
-use std::collections::hash_map::Entry;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use tch::nn::{VarStore, Variables};
@@ -35,8 +34,6 @@ pub struct Supplier {
     room: usize,
     trimmer: HeapTrimmer,
     spilled: FxHashMap<usize, (Storage, Home)>,
-    /// The first elements of tensors in a TorchScript file, by their offset there.
-    starts: FxHashMap<(u64, Kind), Tensor>,
     /// A variable that was read although the checkpoint had nothing for it.
     unfilled: Option<String>,
 }
@@ -55,7 +52,6 @@ impl Supplier {
             room,
             trimmer: HeapTrimmer::default(),
             spilled,
-            starts: FxHashMap::default(),
             unfilled,
         }
     }
@@ -201,23 +197,8 @@ impl Values for Supplier {
         Ok(Some(storage))
     }
 
-    fn start_of(&mut self, tensor: &Tensor, count: i64) -> Result<Option<Tensor>> {
-        let Some((facts, (_, home))) = Facts::of(tensor).and_then(|it| Some((it, self.spilled.get(&it.storage)?)))
-        else {
-            return Ok(None);
-        };
-        let (start, kind) = (facts.offset * facts.item_bytes, tensor.f_kind()?);
-        let read = || home.part(start..start + count as usize * facts.item_bytes).to_tensor(&[count], kind);
-        Ok(Some(match home {
-            // A record never changes, and each is asked for once for each other.
-            Home::File(Extent { offset, reservation: None, .. }) => {
-                match self.starts.entry((offset + start as u64, kind)) {
-                    Entry::Occupied(known) => known.get().shallow_clone(),
-                    Entry::Vacant(new) => new.insert(read()?).shallow_clone(),
-                }
-            }
-            _ => read()?,
-        }))
+    fn start_of(&self, tensor: Facts) -> Result<Option<Start>> {
+        self.spilled.get(&tensor.storage).map(|(_, home)| home.peek(tensor.offset * tensor.item_bytes)).transpose()
     }
 
     fn share_home(&mut self, to: &Tensor, from: &Tensor) -> bool {

@@ -183,6 +183,7 @@ impl Caller {
         self.retained.drain(..).for_each(|id| pool.unwant(id));
     }
 
+    #[inline]
     fn observe(
         &mut self,
         ids: &[RangeId],

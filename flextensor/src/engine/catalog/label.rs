@@ -4,6 +4,9 @@ use crate::codec::Layout;
 use crate::planner::Placement;
 use tch::Kind;
 
+/// libtorch aligns its own memory on the CPU to this.
+pub const ALIGNMENT: usize = 64;
+
 /// Packing a smaller weight saves less than unpacking it costs.
 const SMALLEST_PACKED: usize = 128 << 10;
 
@@ -38,6 +41,11 @@ impl Label {
     /// Whether operators may get parts of it, or use it in its home.
     pub fn is_divisible(&self) -> bool {
         self.len >= SMALLEST_DIVIDED
+    }
+
+    /// What its address on the CPU must be a multiple of.
+    pub fn alignment(&self) -> usize {
+        if self.takes_any_alignment { 2 } else { ALIGNMENT }
     }
 
     pub fn is_worth_packing(len: usize) -> bool {

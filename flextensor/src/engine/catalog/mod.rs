@@ -8,7 +8,7 @@ mod pieces;
 mod tests;
 
 pub use extracts::Extract;
-pub use label::Label;
+pub use label::{ALIGNMENT, Label};
 pub use pieces::SMALLEST_PIECE;
 
 use crate::codec::Layout;
@@ -48,6 +48,16 @@ pub enum Role {
         start: usize,
     },
     Extract(Box<Extract>),
+}
+
+/// What the work on a weight's forms gave.
+#[derive(Clone)]
+pub enum Prepared {
+    Packed(Arc<Form>),
+    /// Packing would save too little.
+    Incompressible,
+    /// It takes the place of the raw form.
+    Aligned(Arc<Form>),
 }
 
 /// The other ids that stand for a storage's bytes.
@@ -267,12 +277,14 @@ impl Catalog {
         self.weights[id].label.layout.take_if(|_| is_on_device);
     }
 
-    /// Notes what packing `raw` gave, unless the weight has changed since.
-    pub fn set_packed(&mut self, id: RangeId, raw: &Arc<Form>, packed: Option<Arc<Form>>) {
+    /// Notes a form that has been made from `raw`, unless the weight has changed since.
+    pub fn add_form(&mut self, id: RangeId, raw: &Arc<Form>, prepared: Prepared) {
         let is_current = |weight: &&mut Weight| weight.raw.as_ref().is_some_and(|now| Arc::ptr_eq(now, raw));
-        if let Some(weight) = self.weights.get_mut(id).filter(is_current) {
-            weight.label.layout.take_if(|_| packed.is_none());
-            weight.packed = packed;
+        let Some(weight) = self.weights.get_mut(id).filter(is_current) else { return };
+        match prepared {
+            Prepared::Packed(packed) => weight.packed = Some(packed),
+            Prepared::Aligned(aligned) => weight.raw = Some(aligned),
+            Prepared::Incompressible => (weight.label.layout, weight.packed) = (None, None),
         }
     }
 

@@ -27,7 +27,7 @@ fn a_weight_that_has_changed_takes_no_packed_form() {
     let [moved, written] = [(); 2].map(|()| catalog.add(label("w"), model, home()));
     let raw = catalog[moved].packable().unwrap().1.clone();
     catalog.set_home(moved, home());
-    catalog.set_packed(moved, &raw, Some(raw.clone()));
+    catalog.add_form(moved, &raw, Prepared::Packed(raw.clone()));
     catalog.note_access(written, &Access { written: Some((0..1).into()), ..Access::default() });
     assert!(catalog[moved].packed.is_none() && catalog[written].packable().is_none() && catalog[written].is_written);
 }

@@ -52,7 +52,7 @@ pub struct Settings {
     pub profiling_iters: u32,
     pub packing: bool,
     pub cache: Option<Cache>,
-    /// Where packed forms may go without a cache.
+    /// Where aligned copies may go, and packed forms without a cache.
     pub spill: Option<Arc<Spill>>,
     pub profile_dir: Option<PathBuf>,
     pub profile_read_only: bool,

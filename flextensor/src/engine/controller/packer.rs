@@ -1,7 +1,9 @@
-//! Prepares the packed forms of weights in the background.
+//! Prepares the packed forms of weights in the background, and aligned copies.
 
 use crate::codec::Layout;
+use crate::engine::catalog::Prepared;
 use crate::engine::state::Shared;
+use crate::error::Result;
 use crate::residency::RangeId;
 use crate::sources::{self, Batch, Cache, Form, Job, Pool, Spill, Turn};
 use crate::sync::Mutex;
@@ -9,13 +11,13 @@ use rustc_hash::FxHashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// A weight, the raw form that was scanned, and its packed form if packing pays.
-type Outcomes = Arc<Mutex<Vec<(RangeId, Arc<Form>, Option<Arc<Form>>)>>>;
+/// A weight, the raw form that was read, and what came of it.
+type Outcomes = Arc<Mutex<Vec<(RangeId, Arc<Form>, Prepared)>>>;
 
 pub struct Packer {
     pool: Pool,
     cache: Option<Cache>,
-    /// Where packed forms go without a cache, until writing there fails.
+    /// Where aligned copies go, and packed forms without a cache, until writing there fails.
     spill: Arc<Mutex<Option<Arc<Spill>>>>,
     is_on: AtomicBool,
     /// The jobs under way, the passes after which they are waited for, and what they have found.
@@ -24,7 +26,7 @@ pub struct Packer {
 
 impl Packer {
     pub fn new(is_on: bool, cache: Option<Cache>, spill: Option<Arc<Spill>>) -> Self {
-        let spill = Arc::new(Mutex::new(spill.filter(|_| cache.is_none())));
+        let spill = Arc::new(Mutex::new(spill));
         let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get() / 2).clamp(2, 8);
         Self {
             pool: Pool::new("flextensor-pack", threads),
@@ -47,7 +49,7 @@ impl Packer {
         self.running.lock().is_some()
     }
 
-    /// Whether the spill file may take so many bytes of packed forms. They never take more than a quarter of what is free.
+    /// Whether the spill file may take so many bytes of forms. They never take more than a quarter of what is free.
     pub fn can_store(&self, bytes: u64) -> bool {
         let spill = self.spill.lock().clone();
         spill.is_some_and(|spill| bytes == 0 || spill.free_bytes().is_ok_and(|free| bytes <= free / 4))
@@ -56,27 +58,49 @@ impl Packer {
     /// Starts on every weight that could be packed and has not been tried, for at most `patience` passes. The forms of the
     /// weights in `stored` go to the spill file.
     pub fn start(&self, shared: &Shared, patience: u64, stored: &FxHashSet<RangeId>) {
-        let (outcomes, state) = (Outcomes::default(), shared.lock());
-        let jobs = state.catalog.iter().filter_map(|(id, weight)| {
+        let state = shared.lock();
+        let tasks = state.catalog.iter().filter_map(|(id, weight)| {
             let (is_stored, known) = (stored.contains(&id), weight.packed.clone());
             let (layout, raw) =
                 weight.packable().or(weight.label.layout.zip(weight.raw.as_ref()).filter(|_| is_stored))?;
-            let (raw, cache, spill, outcomes) = (raw.clone(), self.cache.clone(), self.spill.clone(), outcomes.clone());
-            Some(Box::new(move || {
+            let (cache, spill) = (self.cache.clone(), self.spill.clone());
+            Some((id, raw.clone(), move |raw: &Arc<Form>| {
                 // A weight that cannot be read stays raw, and the operator that needs it reports why.
-                let mut packed = known.or_else(|| sources::pack(&raw, layout, cache.as_ref()).ok().flatten());
-                let file = spill.lock().clone().filter(|_| is_stored);
-                if let Some((shape, file)) = packed.as_ref().and_then(|form| form.shape()).zip(file) {
-                    let stored = sources::store_packed(&raw, shape, &file);
-                    packed = stored.inspect_err(|_| *spill.lock() = None).ok().or(packed);
+                let mut packed = known.or_else(|| sources::pack(raw, layout, cache.as_ref()).ok().flatten());
+                if let Some(shape) = packed.as_ref().and_then(|form| form.shape()).filter(|_| is_stored) {
+                    packed = store(&spill, |file| sources::store_packed(raw, shape, file)).or(packed);
                 }
-                outcomes.lock().push((id, raw, packed));
-                Ok(())
-            }) as Job)
+                Some(packed.map_or(Prepared::Incompressible, Prepared::Packed))
+            }))
         });
-        let jobs = jobs.collect();
+        let tasks = tasks.collect();
         drop(state);
-        *self.running.lock() = Some((self.pool.submit(jobs, None, Turn::InOrder, 0), patience, outcomes));
+        self.submit(tasks, patience);
+    }
+
+    /// Starts on aligned copies of these weights, in the same way.
+    pub fn start_aligning(&self, weights: Vec<(RangeId, Arc<Form>)>, patience: u64) {
+        let task = |(id, raw)| {
+            let spill = self.spill.clone();
+            (id, raw, move |raw: &Arc<Form>| store(&spill, |file| raw.aligned(file)).map(Prepared::Aligned))
+        };
+        self.submit(weights.into_iter().map(task).collect(), patience);
+    }
+
+    fn submit<F>(&self, tasks: Vec<(RangeId, Arc<Form>, F)>, patience: u64)
+    where
+        F: FnOnce(&Arc<Form>) -> Option<Prepared> + Send + 'static,
+    {
+        let outcomes = Outcomes::default();
+        let job = |(id, raw, prepare): (_, _, F)| -> Job {
+            let outcomes = outcomes.clone();
+            Box::new(move || {
+                prepare(&raw).into_iter().for_each(|prepared| outcomes.lock().push((id, raw.clone(), prepared)));
+                Ok(())
+            })
+        };
+        let batch = self.pool.submit(tasks.into_iter().map(job).collect(), None, Turn::InOrder, 0);
+        *self.running.lock() = Some((batch, patience, outcomes));
     }
 
     pub fn wait(&self) {
@@ -104,9 +128,15 @@ impl Packer {
     /// Hands the forms over once all are ready, so that the plan changes once. Says whether it did.
     pub fn collect(&self, shared: &Shared) -> bool {
         let Some((.., outcomes)) = self.running.lock().take_if(|(batch, ..)| batch.has_ended()) else { return false };
-        outcomes.lock().iter().for_each(|(id, raw, packed)| shared.lock().catalog.set_packed(*id, raw, packed.clone()));
+        outcomes.lock().iter().for_each(|(id, raw, form)| shared.lock().catalog.add_form(*id, raw, form.clone()));
         true
     }
+}
+
+/// Writes a form to the spill file, unless that has failed before.
+fn store(spill: &Mutex<Option<Arc<Spill>>>, write: impl FnOnce(&Spill) -> Result<Arc<Form>>) -> Option<Arc<Form>> {
+    let file = spill.lock().clone()?;
+    write(&file).inspect_err(|_| *spill.lock() = None).ok()
 }
 
 /// f32 files often hold widened bf16, which packs far better. A sample of the largest weight speaks for all, until each has

@@ -1,10 +1,13 @@
-//! Whether packing weights, and storing their packed forms, would repay the time that it takes.
+//! Whether packing weights, storing their packed forms, or aligning them would repay the time that it takes.
 
+use super::schedule::HORIZON;
 use super::snapshot::{Forms, Snapshot};
 use super::{Controller, packer};
+use crate::engine::catalog::{Label, Weight};
 use crate::planner;
 use crate::profile::Period;
-use rustc_hash::FxHashSet;
+use crate::residency::Choice;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Bytes a second at which a weight is scanned or packed by all the threads that do so, roughly.
 pub const PACKING_RATE: f64 = 6e9;
@@ -19,9 +22,9 @@ impl Controller {
         let is_bound = seconds >= ready.workload.compute_seconds() * (1.0 + LEAST_GAIN.0);
         let state = self.shared.lock();
         let unscanned = state.catalog.iter().filter_map(|(_, it)| Some(it.packable()?.1.len as f64)).sum::<f64>();
-        let may_store =
-            self.packer.can_store(0) && state.catalog.iter().any(|(_, weight)| weight.label.layout.is_some());
+        let has_layouts = state.catalog.iter().any(|(_, weight)| weight.label.layout.is_some());
         drop(state);
+        let may_store = has_layouts && self.settings.cache.is_none() && self.packer.can_store(0);
         if !self.packer.is_on() || self.packer.is_busy() || !is_bound || (unscanned == 0.0 && !may_store) {
             return;
         }
@@ -59,6 +62,34 @@ impl Controller {
                 self.packer.turn_off();
                 self.note(format!("{error}; weights stay unpacked"));
             }
+        }
+    }
+
+    /// Most f32 checkpoints have their tensors at offsets where kernels would give other bits, so the CPU shifts each weight
+    /// that it streams. Once that has taken half as long as a copy of them in the spill file takes, the copy is made.
+    pub(super) fn consider_aligning(&self, Snapshot { ids, workload, .. }: &Snapshot, seconds: f64, periods: f64) {
+        if !self.device().traits().is_host || !self.packer.is_on() || self.packer.is_busy() {
+            return;
+        }
+        let (state, mut shifted, mut weights) = (self.shared.lock(), 0.0, FxHashMap::default());
+        for (id, count) in workload.steps().map(|(step, count)| (ids[step.item], count)) {
+            let streams = |weight: &&Weight| state.pool.choice(id) == Some(Choice::default()) && !weight.is_in_place;
+            let Some(Weight { label, raw: Some(raw), .. }) = state.catalog.get(id).filter(streams) else { continue };
+            if Label::is_worth_packing(raw.len) && raw.is_misaligned(label.alignment()) {
+                shifted += count * raw.len as f64;
+                weights.insert(id, raw.clone());
+            }
+        }
+        drop(state);
+        let (bytes, rate) = (weights.values().map(|raw| raw.len as f64).sum::<f64>(), workload.link.rate);
+        // A shift reads and writes each byte, and so takes about twice as long as unpacking.
+        let (gain, cost) =
+            (2.0 * shifted / self.device().traits().unpacking.rate, bytes / rate + bytes / rate.min(WRITING_RATE));
+        if gain > seconds * LEAST_GAIN.0
+            && gain * periods / HORIZON >= cost / 2.0
+            && self.packer.can_store(bytes as u64)
+        {
+            self.packer.start_aligning(weights.into_iter().collect(), 1);
         }
     }
 }

@@ -198,7 +198,9 @@ impl Controller {
                 self.knowledge.lock().trial = Trial::new(before, &period, promise, self.epoch.elapsed().as_secs_f64());
             }
         }
-        self.consider_packing(&period, &snapshot, budget, plan.cost.seconds.min(now.seconds), periods);
+        let seconds = plan.cost.seconds.min(now.seconds);
+        self.consider_packing(&period, &snapshot, budget, seconds, periods);
+        self.consider_aligning(&snapshot, seconds, periods);
         self.knowledge.lock().schedule.end_review(began.elapsed(), is_better);
         Ok(())
     }

@@ -161,6 +161,7 @@ fn memory(State { catalog, pool, transfers, .. }: &State) -> Memory {
         memory.weight_bytes += len * u64::from(weight.is_whole());
         memory.resident_weight_bytes += len * u64::from(resident);
         memory.packed_weight_bytes += len * u64::from(packed);
+        memory.realigned_weight_bytes += len * u64::from(weight.raw.as_ref().is_some_and(|raw| raw.has_aligned_copy()));
         memory.shared_weight_bytes += len * u64::from(weight.is_shared() && weight.is_whole());
         memory.resident_bytes += weight.form_len(packed) as u64 * u64::from(resident && pool.is_present(id));
     }

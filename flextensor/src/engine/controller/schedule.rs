@@ -6,7 +6,7 @@ use crate::profile::{LONGEST_LOOP, Order, differ};
 use std::time::Duration;
 
 /// A workload is expected to last this many times as long as it has so far.
-const HORIZON: f64 = 16.0;
+pub const HORIZON: f64 = 16.0;
 /// Planning may take this share of the time, once the first passes are over.
 const PLANNING_SHARE: f64 = 0.02;
 

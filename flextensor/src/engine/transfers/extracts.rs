@@ -1,6 +1,6 @@
 //! Fetches extracts, or maps them where they lie, and writes them back.
 
-use super::{ALIGNMENT, Copy, Locked, Place, Transfers};
+use super::{ALIGNMENT, Copy, Locked, Place, Transfers, take_ring};
 use crate::devices::{Destination, Device, Fetch, Stamp, Transfer};
 use crate::engine::catalog::Extract;
 use crate::error::{Error, Result};
@@ -35,13 +35,12 @@ impl Transfer for Runs {
 
 pub(super) fn fetch(lock: &mut impl Locked, id: RangeId, extract: Extract, slot: Option<Range<usize>>) {
     let mut copy = Copy { place: Place::Home(None), address: 0, is_packed: false, transfer: None, is_fresh: false };
-    // A partial fetch may have bytes in this slot, or bytes that are about to change.
-    let partial = lock.parts().0.partial.take_if(|_| slot.is_some() || extract.written.is_some());
-    partial.into_iter().for_each(|(.., begun)| lock.unlocked(|_| begun.transfer.abandon()));
+    // A partial fetch must not go on with bytes that are about to change.
+    extract.written.inspect(|_| drop(take_ring(lock, None)));
     // A disk that is too full for the write must fail the operator before it runs.
     let outcome = raw_form(lock, &extract, extract.written.is_some()).and_then(|raw| match &slot {
         Some(slot) => {
-            let ring = lock.parts().0.ring.clone();
+            let (ring, _) = take_ring(lock, None);
             let into = |device: &dyn Device| Ok(ring.span(device)?.part(slot.start, slot.len()));
             // SAFETY: the slot has been evicted, and `evict` abandons the transfer before it is used again.
             let (address, runs) =

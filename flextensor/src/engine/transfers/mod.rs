@@ -12,7 +12,7 @@ mod tests;
 pub use memory::Meter;
 pub use operands::{Preparation, Readiness};
 
-use super::catalog::Catalog;
+use super::catalog::{ALIGNMENT, Catalog};
 use crate::devices::{self, Begun, Buffer, Device, Fetch, Mark, Queue, Transfer, Wanted};
 use crate::error::{Error, Result};
 use crate::report::Counters;
@@ -29,8 +29,6 @@ use std::sync::Arc;
 
 /// A read may always begin while this many bytes are under way, which keeps a disk busy with small weights.
 const LEAST_UNDER_WAY: usize = 1 << 20;
-/// libtorch aligns its own memory on the CPU to this.
-const ALIGNMENT: usize = 64;
 
 /// The engine's lock, held.
 pub trait Locked {
@@ -136,6 +134,7 @@ impl Transfers {
 
     /// Frees the ring or the scratch if its size changes, and the places in slabs of these absent ranges.
     pub fn resize(lock: &mut impl Locked, ring: usize, scratch: usize, leaving: &[RangeId]) {
+        drop(take_ring(lock, None));
         let (this, _) = lock.parts();
         let mut freed: Vec<_> = leaving.iter().filter_map(|&id| this.slabs.remove(id)).collect();
         if ring != this.ring.len() {
@@ -143,19 +142,25 @@ impl Transfers {
         }
         let scratch = (scratch != this.scratch_bytes())
             .then(|| std::mem::replace(&mut this.scratch, Scratch::new(&this.meter, scratch)));
-        let partial = this.partial.take();
-        lock.unlocked(|_| drop((partial.map(|(.., begun)| begun.transfer.abandon()), freed, scratch)));
+        lock.unlocked(|_| drop((freed, scratch)));
     }
 
     /// Forgets an absent range. Returns what may be slow to drop.
     pub fn remove(&mut self, id: RangeId) -> impl Sized + use<> {
         (self.direct.remove(id), self.slabs.remove(id))
     }
+}
 
-    /// Takes the partial fetch: as the first value if it is this form's at this offset, and else as one to abandon.
-    fn take_partial(&mut self, form: &Arc<Form>, offset: usize) -> [Option<Begun>; 2] {
-        let own = self.partial.take_if(|(begun, at, _)| Arc::ptr_eq(begun, form) && *at == offset);
-        [own, self.partial.take()].map(|partial| partial.map(|(.., begun)| begun))
+/// Every fetch into the ring gets its memory here. The partial fetch comes with it if that is of the `resumed` form and
+/// offset. Any other is abandoned, since its bytes may lie in the new slot.
+fn take_ring(lock: &mut impl Locked, resumed: Option<(&Arc<Form>, usize)>) -> (Arc<Allocation>, Option<Begun>) {
+    let (this, _) = lock.parts();
+    let is_resumed = |form, at| resumed.is_some_and(|(wanted, offset)| Arc::ptr_eq(wanted, form) && offset == at);
+    let ring = this.ring.clone();
+    match this.partial.take() {
+        Some((ref form, at, begun)) if is_resumed(form, at) => (ring, Some(begun)),
+        Some((.., other)) => (ring, lock.unlocked(|_| (other.transfer.abandon(), None).1)),
+        None => (ring, None),
     }
 }
 
@@ -167,7 +172,7 @@ fn fetch(lock: &mut impl Locked, id: RangeId, slot: Option<Range<usize>>, is_pac
         this.adopt(id, Box::new(pages));
         return this.keep(id);
     }
-    let alignment = if catalog[id].label.takes_any_alignment && !is_packed { 2 } else { ALIGNMENT };
+    let alignment = if is_packed { ALIGNMENT } else { catalog[id].label.alignment() };
     // A ring that is filled in one go gives operators nothing meanwhile.
     let turn = match urgency {
         Urgency::Demand => Turn::First,
@@ -175,14 +180,12 @@ fn fetch(lock: &mut impl Locked, id: RangeId, slot: Option<Range<usize>>, is_pac
         Urgency::Later => Turn::Behind(LEAST_UNDER_WAY.max(this.ring.len() / 4)),
     };
     let size = (this.device.traits().size)(form.len);
-    let (memory, offset, len) = match (&slot, this.slabs.place_of(id)) {
-        (Some(slot), _) => (this.ring.clone(), slot.start, slot.len()),
-        (None, Some((slab, offset))) => (slab, offset, form.len),
-        (None, None) => (Allocation::new(&this.meter, form.len, size.kept, true), 0, form.len),
+    let ((memory, begun), offset, len) = match (&slot, this.slabs.place_of(id)) {
+        (Some(slot), _) => (take_ring(lock, Some((&form, slot.start))), slot.start, slot.len()),
+        (None, Some((slab, offset))) => ((slab, None), offset, form.len),
+        (None, None) => ((Allocation::new(&this.meter, form.len, size.kept, true), None), 0, form.len),
     };
-    let [begun, other] = if recurs { this.take_partial(&form, offset) } else { [None, None] };
     let started = lock.unlocked(|device| {
-        other.iter().for_each(|other| other.transfer.abandon());
         let into = memory.span(device)?.part(offset, len);
         // SAFETY: the memory is new or has been evicted, and `evict` abandons the transfer before it is used again.
         unsafe { device.fetch(Fetch { form: &form, into, free: None, alignment, turn, recurs, begun }) }
@@ -199,11 +202,9 @@ fn fetch(lock: &mut impl Locked, id: RangeId, slot: Option<Range<usize>>, is_pac
 }
 
 fn fetch_part(lock: &mut impl Locked, id: RangeId, slot: &Range<usize>, free: &Range<usize>) {
-    let (this, catalog) = lock.parts();
-    let (Some(form), ring) = (catalog[id].raw.clone(), this.ring.clone()) else { return };
-    let [begun, other] = this.take_partial(&form, slot.start);
+    let Some(form) = lock.parts().1[id].raw.clone() else { return };
+    let (ring, begun) = take_ring(lock, Some((&form, slot.start)));
     let started = lock.unlocked(|device| {
-        other.iter().for_each(|other| other.transfer.abandon());
         let ring = ring.span(device)?;
         let [into, free] = [slot, free].map(|bytes| ring.part(bytes.start, bytes.len()));
         let (free, turn) = (Some(free), Turn::Behind(0));

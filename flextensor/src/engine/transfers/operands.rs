@@ -152,6 +152,9 @@ impl Transfers {
     /// Marks the point in this thread's stream of operators after which the ranges' slots and the scratch may be refilled.
     #[inline]
     pub fn end_use(&mut self, accesses: &[Access]) -> Result<()> {
+        if self.ring.len() == 0 && self.scratch.users == 0 {
+            return Ok(());
+        }
         let (device, mut is_packed) = (&*self.device, false);
         let extend = |last_use: &mut Option<Mark>| {
             last_use.iter().try_for_each(|mark| device.wait(Queue::Operators, mark))?;

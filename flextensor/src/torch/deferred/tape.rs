@@ -39,7 +39,7 @@ pub trait Values: Any {
     /// libtorch has just read this storage from an archive. Returns a spilled one to take its place, if any should.
     fn take_over(&mut self, read: &Storage) -> Result<Option<Storage>>;
     /// So many first elements of a contiguous tensor, if it is spilled.
-    fn start_of(&mut self, tensor: &Tensor, count: i64) -> Result<Option<Tensor>>;
+    fn start_of(&self, tensor: Facts) -> Result<Option<compare::Start>>;
     /// Makes `to` a spilled tensor with the values of `from`, if that takes no copy. Says whether it did.
     fn share_home(&mut self, to: &Tensor, from: &Tensor) -> bool;
 }
@@ -150,7 +150,7 @@ impl Tape {
 
     /// Records a call, or else gets its operands ready for it to run now.
     pub(super) fn defer(&mut self, call: &mut Call, rule: &Rule) -> Result<Option<Operands>> {
-        if rule.class == Class::Compares && compare::answer(call, |it| self.values.start_of(it, compare::START))? {
+        if rule.class == Class::Compares && compare::answer(call, |_, facts| self.values.start_of(facts))? {
             return Ok(None);
         }
         if rule.class == Class::Copies && self.skip_copy(call) {
