@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::Barrier;
 use std::sync::mpsc::channel;
 use tch::{Device, Kind, Tensor};
 
@@ -40,6 +41,27 @@ pub fn rate(path: &Path) -> f64 {
         })
     });
     len as f64 / seconds
+}
+
+/// Bytes a second when each read of so many bytes can begin only once the last has ended, as an expert's can. A read is made
+/// in two halves at once if that is faster.
+pub fn rate_in_turn(path: &Path, piece: usize) -> f64 {
+    let ((file, len), mut memory) = (open(path), buffer(piece));
+    let reads = (len / piece as u64).min(128);
+    let mut seconds = |parts: usize| {
+        let (file, turn) = (&file, &Barrier::new(parts));
+        let read = move |(part, buffer): (usize, &mut [u8])| {
+            for offset in (0..reads).map(|at| at * 37 % reads * piece as u64 + (part * piece / parts) as u64) {
+                assert!(file.read_at(buffer, offset).unwrap() > 0);
+                turn.wait();
+            }
+        };
+        median_seconds(5, || {
+            let parts = memory[..piece].chunks_mut(piece / parts).enumerate();
+            std::thread::scope(|scope| parts.for_each(|part| drop(scope.spawn(move || read(part)))))
+        })
+    };
+    reads as f64 * piece as f64 / seconds(1).min(seconds(2))
 }
 
 /// Bytes a second of reads into a ring of three slots, each of which libtorch sums before it is filled again. Only the

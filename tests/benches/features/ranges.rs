@@ -1,5 +1,6 @@
 //! Weights of which operators need only a part, and one that is larger than the budget, through each interface.
 
+use crate::disk;
 use crate::race::{self, Race};
 use flextensor::{Offloadable, Runtime};
 use flextensor_tests::{Fixture, assert_same, median_seconds, runtime};
@@ -47,6 +48,14 @@ fn experts(width: i64) {
         };
         race.run(|pass| forward(model, pass), |pass| forward(&fixture.plain, pass));
     });
+    // Three quarters of a pass's eight experts are read, each once it is chosen. Only its first matrix can be multiplied meanwhile.
+    let (expert, mut passes) = (fixture.weight_bytes() as usize / 128, 0..);
+    let reading = 6.0 * expert as f64 / disk::rate_in_turn(&fixture.path(), expert);
+    let compute = median_seconds(9, || drop(forward(&fixture.plain, passes.next().unwrap())));
+    println!(
+        "| The same, with reads that wait for the choice | | | | | {:.1} | | | |",
+        1e3 * (reading + compute * 5.0 / 8.0)
+    );
 }
 
 fn head(rows: i64) {

@@ -93,8 +93,9 @@ fn a_modules_constants_are_not_read_once_for_each_other() {
         let (before, module) = (bytes_read(), runtime(Device::Cpu, 6 * MIB).load_module(&traced).unwrap());
         assert!(bytes_read() - before < 4 * MIB);
         (0..4).for_each(|_| drop(module.forward_ts(&x).unwrap()));
-        // Comparing each pair whole, even once, would read 552 MiB.
-        assert!(bytes_read() - before < 12 * 24 * MIB, "{} MiB", (bytes_read() - before) / MIB);
+        // Comparing each pair whole, even once, would read 552 MiB. A wrong guess at the order would waste prefetches.
+        assert!(bytes_read() - before < 5 * 24 * MIB, "{} MiB", (bytes_read() - before) / MIB);
+        assert!(module.runtime().report().counters.unused_prefetches < 8);
     });
 }
 

@@ -79,10 +79,13 @@ impl Supplier {
         live.map(own).collect()
     }
 
-    /// The storages that have been spilled and are still in use.
+    /// The storages that have been spilled and are still in use, in the order of their files. That is the best guess at the
+    /// order of their use.
     pub fn live_storages(&mut self) -> Vec<Storage> {
         self.spilled.retain(|_, (storage, _)| storage.owners() > 1);
-        self.spilled.values().map(|(storage, _)| storage.clone()).collect()
+        let mut live: Vec<_> = self.spilled.values().collect();
+        live.sort_by_key(|(_, home)| if let Home::File(extent) = home { extent.offset } else { 0 });
+        live.into_iter().map(|(storage, _)| storage.clone()).collect()
     }
 
     fn spill(&mut self, bytes: &Tensor) -> Result<Home> {
