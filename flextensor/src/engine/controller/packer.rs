@@ -55,11 +55,12 @@ impl Packer {
         spill.is_some_and(|spill| bytes == 0 || spill.free_bytes().is_ok_and(|free| bytes <= free / 4))
     }
 
-    /// Starts on every weight that could be packed and has not been tried, for at most `patience` passes. The forms of the
-    /// weights in `stored` go to the spill file.
-    pub fn start(&self, shared: &Shared, patience: u64, stored: &FxHashSet<RangeId>) {
+    /// Starts on the weights that could be packed and have not been tried, or `only` on some, for at most `patience` passes.
+    /// The forms of the weights in `stored` go to the spill file.
+    pub fn start(&self, shared: &Shared, patience: u64, only: Option<FxHashSet<RangeId>>, stored: &FxHashSet<RangeId>) {
         let state = shared.lock();
-        let tasks = state.catalog.iter().filter_map(|(id, weight)| {
+        let wanted = state.catalog.iter().filter(|(id, _)| only.as_ref().is_none_or(|only| only.contains(id)));
+        let tasks = wanted.filter_map(|(id, weight)| {
             let (is_stored, known) = (stored.contains(&id), weight.packed.clone());
             let (layout, raw) =
                 weight.packable().or(weight.label.layout.zip(weight.raw.as_ref()).filter(|_| is_stored))?;

@@ -4,9 +4,9 @@ use super::schedule::HORIZON;
 use super::snapshot::{Forms, Snapshot};
 use super::{Controller, packer};
 use crate::engine::catalog::{Label, Weight};
-use crate::planner;
+use crate::planner::{self, Plan};
 use crate::profile::Period;
-use crate::residency::Choice;
+use crate::residency::{Choice, RangeId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Bytes a second at which a weight is scanned or packed by all the threads that do so, roughly.
@@ -31,10 +31,13 @@ impl Controller {
         packer::detect_widened(&self.shared);
         let (rate, least) = (ready.workload.link.rate, self.knowledge.lock().schedule.least_gain(0.0));
         let expected = self.snapshot(period, Forms::Expected);
-        let packed = (unscanned > 0.0).then(|| planner::fastest(&expected.workload, budget)).flatten();
-        let packed = packed.map_or(seconds, |plan| plan.cost.seconds.min(seconds));
-        let (mut gain, mut cost, mut stored) =
-            (seconds - packed, unscanned / rate.min(PACKING_RATE), FxHashSet::default());
+        let plan = (unscanned > 0.0).then(|| planner::fastest(&expected.workload, budget)).flatten();
+        let packed = plan.as_ref().map_or(seconds, |plan| plan.cost.seconds.min(seconds));
+        // A plan that packs most of the weights may need the others too, should they shrink less than usual.
+        let mut wanted = plan.map(|plan| self.to_scan(&expected, &plan)).filter(|(_, bytes)| *bytes < unscanned / 2.0);
+        let scanning =
+            |wanted: &Option<(_, f64)>| wanted.as_ref().map_or(unscanned, |it| it.1) / rate.min(PACKING_RATE);
+        let (mut gain, mut cost, mut stored) = (seconds - packed, scanning(&wanted), FxHashSet::default());
 
         let storing = may_store.then(|| self.snapshot(period, Forms::Stored)).filter(|it| it.ids == expected.ids);
         if let Some(plan) = storing.and_then(|storing| planner::fastest(&storing.workload, budget))
@@ -46,7 +49,8 @@ impl Controller {
             let bytes: u64 = lacking.iter().map(|(_, item)| item.size.moved).sum();
             let storing = bytes as f64 / rate.min(PACKING_RATE) + bytes as f64 / rate.min(WRITING_RATE);
             if (packed - plan.cost.seconds) * periods >= storing && self.packer.can_store(bytes) {
-                (gain, cost) = (seconds - plan.cost.seconds, cost + storing);
+                wanted = None;
+                (gain, cost) = (seconds - plan.cost.seconds, scanning(&wanted) + storing);
                 stored = lacking.into_iter().map(|(id, _)| *id).collect();
             }
         }
@@ -57,12 +61,20 @@ impl Controller {
         // have missed is half of its cost, it gets the link to itself.
         let patience = if self.device().traits().is_host { (cost / 2.0 / gain).ceil() as u64 } else { u64::MAX };
         match self.device().unpacker() {
-            Ok(_) => self.packer.start(&self.shared, patience, &stored),
+            Ok(_) => self.packer.start(&self.shared, patience, wanted.map(|(ids, _)| ids), &stored),
             Err(error) => {
                 self.packer.turn_off();
                 self.note(format!("{error}; weights stay unpacked"));
             }
         }
+    }
+
+    /// The weights that a plan packs and that have not been scanned, and their bytes.
+    fn to_scan(&self, snapshot: &Snapshot, plan: &Plan) -> (FxHashSet<RangeId>, f64) {
+        let catalog = &self.shared.lock().catalog;
+        let packed = snapshot.ids.iter().zip(&plan.choices).filter(|(_, choice)| choice.packed);
+        let lens = packed.filter_map(|(&id, _)| Some((id, catalog.get(id)?.packable()?.1.len as f64)));
+        (lens.clone().map(|(id, _)| id).collect(), lens.map(|(_, len)| len).sum())
     }
 
     /// Most f32 checkpoints have their tensors at offsets where kernels would give other bits, so the CPU shifts each weight
