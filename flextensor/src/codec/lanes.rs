@@ -49,6 +49,17 @@ impl Isa {
         Self::available().next().unwrap_or(Self(Set::Portable))
     }
 
+    /// About how many bytes a second one thread unpacks, while a disk and other threads share the memory.
+    pub fn usual_rate(self) -> f64 {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => 11e9,
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2 => 5e9,
+            Set::Portable => 1.5e9,
+        }
+    }
+
     pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx512bw,avx512vbmi2,popcnt,bmi1")]
@@ -130,6 +141,22 @@ impl Lanes for Portable {
 struct Avx2(());
 
 #[cfg(target_arch = "x86_64")]
+impl Avx2 {
+    /// A byte for each bit: -1 if that is set, and else 0.
+    #[inline(always)]
+    fn spread(self, bits: u32) -> __m256i {
+        const ONES: i64 = 0x0101_0101_0101_0101;
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let own_byte = _mm256_setr_epi64x(0, ONES, 2 * ONES, 3 * ONES);
+            let own_bit = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
+            let bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(bits as i32), own_byte);
+            _mm256_cmpeq_epi8(_mm256_and_si256(bytes, own_bit), own_bit)
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
 impl Lanes for Avx2 {
     #[inline(always)]
     fn equal(self, bytes: &[u8; 64], value: u8) -> u64 {
@@ -144,20 +171,36 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     fn look_up(self, planes: [u64; 3], table: [u8; 8], out: &mut [u8; 64]) {
-        const ONES: i64 = 0x0101_0101_0101_0101;
         for (half, out) in out.as_chunks_mut::<32>().0.iter_mut().enumerate() {
             // SAFETY: `self` proves the features, and the store fills `out`.
             unsafe {
-                let own_byte = _mm256_setr_epi64x(0, ONES, 2 * ONES, 3 * ONES);
-                let own_bit = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
                 let mut codes = _mm256_setzero_si256();
                 for plane in planes.into_iter().rev() {
-                    let bytes = _mm256_shuffle_epi8(_mm256_set1_epi32((plane >> (32 * half)) as i32), own_byte);
-                    let is_set = _mm256_cmpeq_epi8(_mm256_and_si256(bytes, own_bit), own_bit);
-                    codes = _mm256_sub_epi8(_mm256_add_epi8(codes, codes), is_set);
+                    codes = _mm256_sub_epi8(_mm256_add_epi8(codes, codes), self.spread((plane >> (32 * half)) as u32));
                 }
                 let table = _mm256_set1_epi64x(i64::from_le_bytes(table));
                 _mm256_storeu_si256(out.as_mut_ptr().cast(), _mm256_shuffle_epi8(table, codes));
+            }
+        }
+    }
+
+    /// A loop over the marks would end on a mispredicted branch nearly every time.
+    #[inline(always)]
+    fn scatter(self, mask: u64, values: &[u8; 64], out: &mut [u8; 64]) {
+        for (half, out) in out.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+            let after = |marks: usize| values[(mask & ((1 << marks) - 1)).count_ones() as usize..].as_ptr().cast();
+            // SAFETY: `self` proves the features. At most 48 values are skipped, and 16 are loaded from there.
+            unsafe {
+                let is_marked = self.spread((mask >> (32 * half)) as u32);
+                // In each run of 16 bytes, a sum over those so far gives minus the number of marks.
+                let mut count = _mm256_add_epi8(is_marked, _mm256_slli_si256::<1>(is_marked));
+                count = _mm256_add_epi8(count, _mm256_slli_si256::<2>(count));
+                count = _mm256_add_epi8(count, _mm256_slli_si256::<4>(count));
+                count = _mm256_add_epi8(count, _mm256_slli_si256::<8>(count));
+                let values = _mm256_loadu2_m128i(after(32 * half + 16), after(32 * half));
+                let values = _mm256_shuffle_epi8(values, _mm256_sub_epi8(is_marked, count));
+                let old = _mm256_loadu_si256(out.as_ptr().cast());
+                _mm256_storeu_si256(out.as_mut_ptr().cast(), _mm256_blendv_epi8(old, values, is_marked));
             }
         }
     }

@@ -32,6 +32,8 @@ pub struct Traits {
     /// Bytes of weights that compute gets through in a second.
     pub compute_rate: f64,
     pub unpacking: Unpacking,
+    /// Bytes a second at which a weight that arrives misaligned is moved into place.
+    pub shift_rate: f64,
     pub interference: f64,
     /// Its memory is the host's, so direct reads of a tensor can go to it.
     pub is_host: bool,

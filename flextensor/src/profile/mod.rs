@@ -64,6 +64,10 @@ impl Pass {
         self.uses.iter().map(part).sum()
     }
 
+    pub fn is_bound_by_unpacking(&self) -> bool {
+        self.total(|used| used.wait) < self.total(|used| used.unpack) / 4.0
+    }
+
     fn is_like(&self, other: &Self) -> bool {
         self.order == other.order && !differ(self.total(|used| used.compute), other.total(|used| used.compute))
     }

@@ -86,6 +86,8 @@ impl Buffer for Arc<dyn HostBytes> {
 
 impl Cpu {
     pub fn new(spill: Arc<Spill>) -> Self {
+        // More threads than this only wait for memory.
+        let threads = f64::from(tch::get_num_threads().clamp(1, 6));
         let traits = Traits {
             model: "cpu".into(),
             source: "disk",
@@ -97,7 +99,8 @@ impl Cpu {
                 smallest_partial: Some(SMALLEST_IN_PLACE + 2 * PAGE),
             },
             compute_rate: 20e9,
-            unpacking: Unpacking { rate: 11e9 * f64::from(tch::get_num_threads().clamp(1, 6)), latency: 10e-6 },
+            unpacking: Unpacking { rate: Isa::best().usual_rate() * threads, latency: 10e-6 },
+            shift_rate: 5.5e9 * threads,
             interference: 0.1,
             is_host: true,
             size,

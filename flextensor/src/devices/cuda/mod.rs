@@ -91,6 +91,7 @@ impl Cuda {
             link: Link { rate: 25e9, latency: 10e-6, bundled_rate: 0.0, slack: 0.3e-3, smallest_partial: None },
             compute_rate: 1.5e12,
             unpacking: Unpacking { rate: 1e12, latency: 5e-6 },
+            shift_rate: f64::INFINITY,
             interference: 0.0,
             is_host: false,
             size,

@@ -15,6 +15,8 @@ pub const PACKING_RATE: f64 = 6e9;
 const WRITING_RATE: f64 = 1.5e9;
 /// Packing must be predicted to save this share of the time, and storing this share of what is left.
 const LEAST_GAIN: (f64, f64) = (0.10, 0.20);
+/// Work that takes this share of a workload's time so far is hardly noticed.
+const CHEAP: f64 = 0.05;
 
 impl Controller {
     /// Starts the packer if that would probably repay it within so many periods, each of which takes `seconds` without.
@@ -57,6 +59,11 @@ impl Controller {
         if gain < seconds * (LEAST_GAIN.0 + least) || gain * periods < cost || (unscanned == 0.0 && stored.is_empty()) {
             return;
         }
+        // On the CPU both the work and unpacking take time from the passes, so a gain that may be imagined has to wait.
+        let is_slight = gain < seconds * LEAST_GAIN.1 && cost > CHEAP * seconds * periods / HORIZON;
+        if is_slight && self.device().traits().is_host {
+            return;
+        }
         // Packing from disk takes the same time from the passes whether it is quick or slow. So once the gain that they
         // have missed is half of its cost, it gets the link to itself.
         let patience = if self.device().traits().is_host { (cost / 2.0 / gain).ceil() as u64 } else { u64::MAX };
@@ -80,7 +87,7 @@ impl Controller {
     /// Most f32 checkpoints have their tensors at offsets where kernels would give other bits, so the CPU shifts each weight
     /// that it streams. Once that has taken half as long as a copy of them in the spill file takes, the copy is made.
     pub(super) fn consider_aligning(&self, Snapshot { ids, workload, .. }: &Snapshot, seconds: f64, periods: f64) {
-        if !self.device().traits().is_host || !self.packer.is_on() || self.packer.is_busy() {
+        if !self.packer.is_on() || self.packer.is_busy() {
             return;
         }
         let (state, mut shifted, mut weights) = (self.shared.lock(), 0.0, FxHashMap::default());
@@ -94,9 +101,7 @@ impl Controller {
         }
         drop(state);
         let (bytes, rate) = (weights.values().map(|raw| raw.len as f64).sum::<f64>(), workload.link.rate);
-        // A shift reads and writes each byte, and so takes about twice as long as unpacking.
-        let (gain, cost) =
-            (2.0 * shifted / self.device().traits().unpacking.rate, bytes / rate + bytes / rate.min(WRITING_RATE));
+        let (gain, cost) = (shifted / self.device().traits().shift_rate, bytes / rate + bytes / rate.min(WRITING_RATE));
         if gain > seconds * LEAST_GAIN.0
             && gain * periods / HORIZON >= cost / 2.0
             && self.packer.can_store(bytes as u64)

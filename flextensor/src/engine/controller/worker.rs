@@ -2,6 +2,7 @@
 
 use super::{Controller, Limit};
 use crate::engine::callers::Ended;
+use crate::profile::Pass;
 use crate::sources::{Batch, Pool, Turn, hold_off_exit, trim_heap};
 use crate::sync::Mutex;
 use std::sync::Arc;
@@ -41,8 +42,19 @@ impl Worker {
     /// Called by the operator that begins the next pass. If it `may_wait`, it does so in three cases: when the plan is not for the
     /// weights that there are, when a whole pass of a new loop has gone by since that loop was to be planned for, and when
     /// packing has had to share the disk for too long.
-    pub fn end_pass(&self, controller: &Arc<Controller>, ended: Ended, streams: bool, models: usize, may_wait: bool) {
+    pub fn end_pass(
+        &self,
+        controller: &Arc<Controller>,
+        mut ended: Ended,
+        streams: bool,
+        models: usize,
+        may_wait: bool,
+    ) {
         controller.device().trim(false);
+        // A pass that shared the disk and the cores with the packer would make any later plan seem a gain.
+        if controller.device().traits().is_host && controller.packer.is_busy() {
+            (ended.is_disturbed, ended.trace) = (true, None);
+        }
         let (packing, mut knowledge) = (controller.packer.end_pass(may_wait), controller.knowledge.lock());
         let run = knowledge.profile.count(ended.order);
         if !ended.is_disturbed {
@@ -113,7 +125,11 @@ impl Controller {
         knowledge.traces.splice(..0, unfinished);
         // Packing shares the link, and would make it seem slower than it is.
         let sample = (link.0.saturating_sub(knowledge.link.0), link.1 - knowledge.link.1);
-        if is_packing || knowledge.schedule.is_paused() || knowledge.profile.link.add(sample.0, sample.1) {
+        // So does unpacking, where it keeps the cores too busy to wait for the link at all.
+        let is_held_up = passes.last().is_some_and(Pass::is_bound_by_unpacking)
+            && knowledge.profile.link.get().is_some_and(|rate| (sample.0 as f64) < rate * sample.1);
+        if is_packing || is_held_up || knowledge.schedule.is_paused() || knowledge.profile.link.add(sample.0, sample.1)
+        {
             knowledge.link = link;
         }
         for pass in passes {
