@@ -8,6 +8,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Barrier;
 use std::sync::mpsc::channel;
+use std::time::Instant;
 use tch::{Device, Kind, Tensor};
 
 const MIB: usize = 1 << 20;
@@ -62,6 +63,22 @@ pub fn rate_in_turn(path: &Path, piece: usize) -> f64 {
         })
     };
     reads as f64 * piece as f64 / seconds(1).min(seconds(2))
+}
+
+/// The seconds of some work and of reading so many bytes at the same time, with neither waiting for the other. Reads take
+/// cores and memory bandwidth too, so nothing that streams those bytes can be faster.
+pub fn seconds_beside(path: &Path, bytes: usize, work: impl FnOnce()) -> f64 {
+    let piece = (bytes / 2).next_multiple_of(4096).clamp(4096, 4 * MIB);
+    let ((file, len), mut memory, began) = (open(path), buffer(2 * piece), Instant::now());
+    std::thread::scope(|scope| {
+        for (first, buffer) in memory.chunks_mut(piece).take(2).enumerate() {
+            let (file, offsets) = (&file, (first * piece..bytes).step_by(2 * piece));
+            let wrapped = move |offset: usize| offset as u64 % (len / 4096 * 4096);
+            scope.spawn(move || offsets.for_each(|at| assert!(file.read_at(buffer, wrapped(at)).unwrap() > 0)));
+        }
+        work();
+    });
+    began.elapsed().as_secs_f64()
 }
 
 /// Bytes a second of reads into a ring of three slots, each of which libtorch sums before it is filled again. Only the

@@ -210,5 +210,5 @@ pub fn run_huge() {
     let race =
         Race { name: "Larger than RAM", checkpoint: &path, runtime: model.runtime(), uses: 1.0, peer: Some("chain:1") };
     race::header();
-    race.print(pass(), medians((0..5).map(|_| race.beside_floors(pass(), 0.0))));
+    race.print(pass(), medians((0..5).map(|_| race.beside_floors(pass(), 0.0, || ()))));
 }

@@ -23,9 +23,9 @@ pub fn is_wanted(name: &str) -> bool {
 
 pub fn header() {
     println!(
-        "| Case | Weights, MB | Budget | First pass, ms | Pass, ms | Floor, ms | Over floor | Over floor in use | accelerate, ms |"
+        "| Case | Weights, MB | Budget | First pass, ms | Pass, ms | Floor, ms | Over floor | Over floor in use | Over compute beside reads | accelerate, ms |"
     );
-    println!("|---|---|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|---|---|");
 }
 
 /// What `scripts/bench_peer.py` measures, if `PEER_PYTHON` names an interpreter with accelerate.
@@ -72,30 +72,33 @@ impl Race<'_> {
         let figures = medians((WARM_UP..).step_by(2).take(ROUNDS).map(|number| {
             let compute = timed(&mut resident, number).1;
             drop(offloaded(number));
-            self.beside_floors(timed(&mut offloaded, number + 1).1, compute)
+            self.beside_floors(timed(&mut offloaded, number + 1).1, compute, || drop(resident(number)))
         }));
         self.print(first, figures);
     }
 
-    /// A pass's time, its floor, and its ratios to that floor and to the one for the disk's rate in use.
-    pub fn beside_floors(&self, seconds: f64, compute: f64) -> [f64; 4] {
+    /// A pass's time, its floor, and its ratios: to that floor, to the one for the disk's rate in use, and to a
+    /// `resident` pass during which the disk reads as much.
+    pub fn beside_floors(&self, seconds: f64, compute: f64, resident: impl FnOnce()) -> [f64; 5] {
         let memory = self.runtime.report().memory;
         let bytes = self.uses * memory.weight_bytes.saturating_sub(memory.budget_bytes) as f64;
         let in_use = disk::rate_in_use(self.checkpoint, memory.ring_bytes as usize);
         let [floor, in_use] = [disk::rate(self.checkpoint), in_use].map(|rate| compute.max(bytes / rate));
-        [seconds, floor, seconds / floor, seconds / in_use]
+        let beside = disk::seconds_beside(self.checkpoint, bytes as usize, resident);
+        [seconds, floor, seconds / floor, seconds / in_use, seconds / beside]
     }
 
-    pub fn print(&self, first: f64, [ours, floor, over, over_in_use]: [f64; 4]) {
+    pub fn print(&self, first: f64, [ours, floor, ratios @ ..]: [f64; 5]) {
         let report = self.runtime.report();
         let (weights, budget) = (report.memory.weight_bytes as f64, report.memory.budget_bytes as f64);
         assert!(report.memory.peak_held_bytes as f64 <= budget);
 
         let peer = self.peer.and_then(|kind| accelerate(kind, self.checkpoint, budget / weights)).unwrap_or_default();
-        let [share, over, over_in_use] = [budget / weights, over - 1.0, over_in_use - 1.0].map(|ratio| 100.0 * ratio);
+        let (share, over) =
+            (100.0 * budget / weights, ratios.map(|it| format!("{:+.0}%", 100.0 * (it - 1.0))).join(" | "));
         let [first, ours, floor] = [first, ours, floor].map(|seconds| seconds * 1e3);
         println!(
-            "| {} | {:.0} | {share:.0}% | {first:.1} | {ours:.1} | {floor:.1} | {over:+.0}% | {over_in_use:+.0}% | {peer} |",
+            "| {} | {:.0} | {share:.0}% | {first:.1} | {ours:.1} | {floor:.1} | {over} | {peer} |",
             self.name,
             weights / 1e6
         );

@@ -53,7 +53,7 @@ fn experts(width: i64) {
     let reading = 6.0 * expert as f64 / disk::rate_in_turn(&fixture.path(), expert);
     let compute = median_seconds(9, || drop(forward(&fixture.plain, passes.next().unwrap())));
     println!(
-        "| The same, with reads that wait for the choice | | | | | {:.1} | | | |",
+        "| The same, with reads that wait for the choice | | | | | {:.1} | | | | |",
         1e3 * (reading + compute * 5.0 / 8.0)
     );
 }
