@@ -26,7 +26,7 @@ const LONG_LOOP: u32 = 8;
 /// A pipeline that has served a few requests is expected to serve this many more.
 const REQUESTS_TO_COME: f64 = 16.0;
 /// Times that differ by more than this factor belong to different workloads.
-const DIFFERENT: f64 = 1.3;
+pub const DIFFERENT: f64 = 1.3;
 
 /// One use of a weight. Times are in seconds, and moments count from the start of the pass.
 #[derive(Debug, Clone, Default)]
@@ -64,8 +64,9 @@ impl Pass {
         self.uses.iter().map(part).sum()
     }
 
+    /// Whether it unpacked weights, and was busy for longer than it waited.
     pub fn is_bound_by_unpacking(&self) -> bool {
-        self.total(|used| used.wait) < self.total(|used| used.unpack) / 4.0
+        self.unpacked_bytes > 0 && self.total(|used| used.wait) < self.total(|used| used.unpack + used.compute)
     }
 
     fn is_like(&self, other: &Self) -> bool {

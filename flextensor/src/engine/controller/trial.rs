@@ -1,7 +1,7 @@
 //! Measures what a change of plan gave, so that one that lost can be taken back.
 
 use crate::planner::Plan;
-use crate::profile::{Order, Pass, Period, Use, differ};
+use crate::profile::{DIFFERENT, Order, Pass, Period, Use};
 use crate::residency::RangeId;
 
 /// Passes that are timed under a new plan. The first does not count, since it may still load weights.
@@ -48,10 +48,10 @@ impl Trial {
         }
     }
 
-    /// `None` until enough passes have been timed. Passes with another order or compute are of another workload, and prove nothing.
+    /// `None` until enough passes have been timed. Passes with another order or more compute are of another workload, and prove nothing.
     pub fn has_lost(&self) -> Option<bool> {
         let is_worse =
-            |&[seconds, compute]: &[f64; 2]| seconds > LOSS * self.usual[0] && !differ(compute, self.usual[1]);
+            |&[seconds, compute]: &[f64; 2]| seconds > LOSS * self.usual[0] && compute <= DIFFERENT * self.usual[1];
         self.passes.get(1..TRIAL_PASSES as usize).map(|passes| passes.iter().all(is_worse))
     }
 }
@@ -98,5 +98,6 @@ mod tests {
         assert!(!keeps([(0.5, 1.0), (1.1, 1.0), (1.2, 1.0), (1.1, 1.0)]));
         assert!(keeps([(3.0, 1.0), (1.1, 1.0), (0.9, 1.0), (1.1, 1.0)]));
         assert!(keeps([(2.0, 5.0); 4]));
+        assert!(!keeps([(2.0, 0.5); 4]));
     }
 }

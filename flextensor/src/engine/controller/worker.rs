@@ -125,8 +125,9 @@ impl Controller {
         knowledge.traces.splice(..0, unfinished);
         // Packing shares the link, and would make it seem slower than it is.
         let sample = (link.0.saturating_sub(knowledge.link.0), link.1 - knowledge.link.1);
-        // So does unpacking, where it keeps the cores too busy to wait for the link at all.
-        let is_held_up = passes.last().is_some_and(Pass::is_bound_by_unpacking)
+        // So does unpacking on the cores that serve the disk. A raw plan would then seem slow too, and never come back.
+        let is_held_up = self.device().traits().is_host
+            && passes.last().is_some_and(Pass::is_bound_by_unpacking)
             && knowledge.profile.link.get().is_some_and(|rate| (sample.0 as f64) < rate * sample.1);
         if is_packing || is_held_up || knowledge.schedule.is_paused() || knowledge.profile.link.add(sample.0, sample.1)
         {
