@@ -21,6 +21,11 @@ impl Keeper for Engine {
         let caller = state.callers.current();
         accesses[0].token = caller;
         state.callers.arrive(caller);
+        if lease_at_rest(&mut state, caller, accesses) {
+            drop(state);
+            self.controller.has_work().then(|| self.worker.wake(&self.controller));
+            return Ok(());
+        }
         if let Err(error) = self.bring_in(&mut state, caller, accesses) {
             ids(accesses).for_each(|id| put_back(&mut state, id));
             depart(&mut state, caller);
@@ -127,7 +132,7 @@ impl Keeper for Engine {
 
 impl Engine {
     /// Pins an operator's ranges and sets their addresses, for all or none.
-    #[inline]
+    #[inline(never)]
     fn bring_in(&self, state: &mut Guard, caller: usize, accesses: &mut [Access]) -> Result<()> {
         let (mut router, mut uses) = (Router::default(), Uses::new());
         router.begin(state, &self.controller, (caller, accesses), &mut uses)?;
@@ -269,11 +274,36 @@ impl Engine {
     }
 }
 
+/// Once every weight is resident and has been used, a read of whole ones within a pass needs no routing, prediction or room.
+/// `false`, with nothing pinned or counted, for any other operator.
+#[inline]
+fn lease_at_rest(state: &mut State, caller: usize, accesses: &mut [Access]) -> bool {
+    if !state.callers.is_at_rest(caller, &state.pool) || state.is_closed(|| false) || state.pool.has_unfinished() {
+        return false;
+    }
+    let State { callers, catalog, pool, transfers, .. } = state;
+    let recorder = &callers[caller].recorder;
+    let is_bound = |access: &mut Access| {
+        let (id, weight) = (access.weight, &catalog[access.weight]);
+        let is_plain = access.written.is_none() && router::is_direct(access, weight) && weight.is_known_for(access);
+        let address =
+            transfers.resident_address(id).filter(|_| is_plain && !recorder.would_begin_pass(id, weight.model));
+        address.map(|address| (access.id, access.address) = (id, address)).is_some()
+    };
+    if !accesses.iter_mut().all(is_bound) {
+        return false;
+    }
+    ids(accesses).for_each(|id| pool.pin_present(id));
+    callers[caller].observe_at_rest(ids(accesses), catalog);
+    callers.enter_operator(caller, pool);
+    true
+}
+
 fn ids(accesses: &[Access]) -> impl Iterator<Item = RangeId> + Clone {
     accesses.iter().map(|access| access.id)
 }
 
-#[inline]
+#[inline(always)]
 fn unpin(state: &mut Guard, caller: usize, accesses: &[Access]) {
     ids(accesses).for_each(|id| state.pool.unpin(id));
     state.callers.leave_operator(caller);
@@ -281,9 +311,11 @@ fn unpin(state: &mut Guard, caller: usize, accesses: &[Access]) {
 }
 
 /// A caller is about to leave the engine.
-#[inline]
+#[inline(always)]
 fn depart(state: &mut Guard, caller: usize) {
-    prefetch(state, caller);
+    if !state.callers.is_at_rest(caller, &state.pool) || state.pool.has_commands() {
+        prefetch(state, caller);
+    }
     let State { callers, pool, .. } = &mut **state;
     if callers.depart(caller, pool) {
         state.notify_convoy();

@@ -51,6 +51,12 @@ fn is_partial(access: &Access, weight: &Weight) -> bool {
     weight.label.is_divisible() && is_part(access.needed.cost(), weight.label.len)
 }
 
+/// Whether an access goes to all of its own weight.
+#[inline]
+pub fn is_direct(access: &Access, weight: &Weight) -> bool {
+    weight.is_simple() && !access.is_lookup && !is_partial(access, weight)
+}
+
 /// A small table that operators are expected to need anyway is better prefetched.
 fn is_lookup(access: &Access, weight: &Weight) -> bool {
     access.is_lookup && (weight.label.is_divisible() || weight.label.is_cold)
@@ -78,12 +84,8 @@ impl Router {
         uses: &mut Uses,
     ) -> Result<()> {
         self.is_nested = state.callers[caller].depth() > 0;
-        let is_simple = |access: &Access| {
-            let weight = &state.catalog[access.weight];
-            weight.is_simple() && !access.is_lookup && !is_partial(access, weight)
-        };
         accesses.iter_mut().for_each(|access| access.id = access.weight);
-        if !accesses.iter().all(is_simple) {
+        if !accesses.iter().all(|access| is_direct(access, &state.catalog[access.weight])) {
             return self.begin_in_full(state, controller, (caller, accesses), uses);
         }
         (self.simple_in, state.callers[caller].scan) = (Some(state.catalog.generation()), None);

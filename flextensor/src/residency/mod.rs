@@ -227,7 +227,7 @@ impl BufferPool {
     }
 
     /// Every change that can make a slot evictable, or keep it from being so, goes through here.
-    #[inline]
+    #[inline(always)]
     fn update<T>(&mut self, id: RangeId, change: impl FnOnce(&mut Frame) -> T) -> Option<T> {
         let frame = self.frames.get_mut(id)?;
         if self.ring.len() == 0 {
@@ -259,8 +259,8 @@ impl BufferPool {
     pub fn pin(&mut self, ids: impl Iterator<Item = RangeId> + Clone) -> Pinning {
         let (is_alone, mut is_absent) = (self.pins + self.queued == 0, false);
         for id in ids.clone() {
-            is_absent |= self.update(id, |frame| (frame.pins += 1, frame.place).1) == Some(Place::Absent);
-            self.pins += 1;
+            self.pin_present(id);
+            is_absent |= self.frames[id].place == Place::Absent;
         }
         if !is_absent {
             return Pinning::Pinned;
@@ -278,6 +278,13 @@ impl BufferPool {
             self.evict_all(self.ring.within(0..self.ring.len()).map(|(_, id)| id).collect());
         }
         if fits { Pinning::Blocked } else { Pinning::NoRoom }
+    }
+
+    /// Pins one range, and fetches nothing.
+    #[inline(always)]
+    pub fn pin_present(&mut self, id: RangeId) {
+        self.update(id, |frame| frame.pins += 1);
+        self.pins += 1;
     }
 
     /// An operator has let go of a range.

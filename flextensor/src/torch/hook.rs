@@ -118,6 +118,7 @@ fn run(call: &mut Call, rule: &Rule) -> Result<bool> {
 }
 
 impl Uses {
+    #[inline(always)]
     fn add(&mut self, operand: &Operand, rule: &Rule, writes: bool, is_lookup: bool) {
         let Some(placed) = operand.placed() else { return };
         if placed.header.has_former_tag() {

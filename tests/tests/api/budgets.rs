@@ -151,3 +151,21 @@ fn a_library_can_leave_out_the_variables() {
         assert!(Runtime::new(Config::new().device(Device::Cpu).ignore_environment()).is_ok());
     });
 }
+
+on_each_device!(a_model_that_has_come_to_rest_still_counts_passes_and_follows_writes_and_budgets);
+fn a_model_that_has_come_to_rest_still_counts_passes_and_follows_writes_and_budgets(device: Device) {
+    let (fixture, x) = (Fixture::new(device, Stack::of(8)), input(device));
+    for model in fixture.both_ways(fixture.weight_bytes()) {
+        let twin = fixture.twin().0;
+        let run = |passes| (0..passes).for_each(|_| assert_same(&model.forward(&x), &twin.forward(&x)));
+        run(21);
+        assert_eq!(model.runtime().counters().passes, 20);
+        tch::no_grad(|| drop([&*model, &twin].map(|it| it.layers[3].ws.get(1).cos_())));
+        run(2);
+        for bytes in [3 * MATRIX, fixture.weight_bytes()] {
+            model.runtime().set_budget(Budget::Bytes(bytes)).unwrap();
+            run(12);
+            assert!(model.runtime().report().memory.peak_held_bytes <= bytes);
+        }
+    }
+}

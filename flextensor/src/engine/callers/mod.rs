@@ -234,6 +234,19 @@ impl Caller {
         }
     }
 
+    /// All that is left of `observe` at rest, for weights that do not begin a pass.
+    #[inline(always)]
+    pub fn observe_at_rest(&mut self, ids: impl Iterator<Item = RangeId>, catalog: &Catalog) {
+        std::mem::swap(&mut self.previous, &mut self.latest);
+        self.latest.clear();
+        for id in ids {
+            self.latest.push(id);
+            if !self.previous.contains(&id) {
+                self.recorder.count(id, catalog[id].model);
+            }
+        }
+    }
+
     /// An expert's other matrices may lie in other stacks, and can be fetched as soon as its first has been asked for.
     #[cold]
     fn expect_followers(&mut self, id: RangeId, catalog: &mut Catalog, pool: &mut BufferPool) {

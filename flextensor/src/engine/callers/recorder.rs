@@ -102,18 +102,33 @@ impl Recorder {
     /// Notes a use. If that begins a pass, `boundary` is set to the one that has ended, if any.
     #[inline]
     pub fn observe(&mut self, id: RangeId, model: Option<ModelId>, boundary: &mut Option<Option<Ended>>) {
-        let Some(repeats) = self.repeats.get_mut(id) else {
-            self.repeats.insert(id, (self.pass, 0));
-            return self.observe(id, model, boundary);
-        };
-        let earlier = if repeats.0 == self.pass { repeats.1 } else { 0 };
-        // A repeat in another model than the anchor's means that a pipeline has moved on to its next stage.
-        let begins = self.anchor.is_none_or(|(anchor, anchor_model)| {
-            id == anchor || earlier >= if model.is_none() || model == anchor_model { MOST_REPEATS } else { 1 }
-        });
-        *repeats = if begins { (self.pass.wrapping_add(1), 1) } else { (self.pass, earlier + 1) };
-        if begins {
+        if self.would_begin_pass(id, model) {
             *boundary = Some(self.begin(id, model));
+        }
+        self.count(id, model);
+    }
+
+    /// Whether a use of this weight would begin a pass.
+    #[inline]
+    pub fn would_begin_pass(&self, id: RangeId, model: Option<ModelId>) -> bool {
+        // A repeat in another model than the anchor's means that a pipeline has moved on to its next stage.
+        self.anchor.is_none_or(|(anchor, anchor_model)| {
+            id == anchor || self.uses_of(id) >= if model.is_none() || model == anchor_model { MOST_REPEATS } else { 1 }
+        })
+    }
+
+    #[inline]
+    fn uses_of(&self, id: RangeId) -> u32 {
+        self.repeats.get(id).filter(|(pass, _)| *pass == self.pass).map_or(0, |(_, uses)| *uses)
+    }
+
+    /// Notes a use within the pass under way.
+    #[inline(always)]
+    pub fn count(&mut self, id: RangeId, model: Option<ModelId>) {
+        let repeats = (self.pass, self.uses_of(id) + 1);
+        match self.repeats.get_mut(id) {
+            Some(known) => *known = repeats,
+            None => drop(self.repeats.insert(id, repeats)),
         }
         let order = &mut self.trace.order;
         order.uses = (order.uses.rotate_left(5) ^ id.data().as_ffi()).wrapping_mul(0x9e37_79b9_7f4a_7c15);

@@ -116,6 +116,14 @@ impl Weight {
         self.relatives.is_none() && self.is_whole() && !self.is_in_place
     }
 
+    /// Whether a read of all of it would teach the catalog nothing.
+    #[inline]
+    pub fn is_known_for(&self, access: &Access) -> bool {
+        let Label { takes_any_alignment, on_demand, .. } = self.label;
+        let keeps_alignment = access.takes_any_alignment || !takes_any_alignment;
+        keeps_alignment && self.label.is_needed_whole() && !on_demand && !self.is_transient()
+    }
+
     pub fn relatives(&self) -> &Relatives {
         static NONE: Relatives = Relatives { aliases: Vec::new(), pieces: Pieces::NONE, extracts: Vec::new() };
         self.relatives.as_deref().unwrap_or(&NONE)

@@ -69,6 +69,13 @@ impl Transfers {
         self.scratch.memory.len()
     }
 
+    /// Where a raw range is, if it has arrived in memory of its own.
+    #[inline]
+    pub fn resident_address(&self, id: RangeId) -> Option<usize> {
+        let copy = self.copies.get(id).filter(|copy| copy.transfer.is_none() && !copy.is_packed)?;
+        (matches!(copy.place, Place::Own(_)) && copy.address.is_multiple_of(ALIGNMENT)).then_some(copy.address)
+    }
+
     /// Sets the addresses of pinned ranges whose commands have finished, if nothing else has to come first.
     #[inline]
     pub fn bind(&mut self, accesses: &mut [Access], is_timed: bool) -> Readiness {
