@@ -86,7 +86,13 @@ impl Controller {
 
     /// Most f32 checkpoints have their tensors at offsets where kernels would give other bits, so the CPU shifts each weight
     /// that it streams. Once that has taken half as long as a copy of them in the spill file takes, the copy is made.
-    pub(super) fn consider_aligning(&self, Snapshot { ids, workload, .. }: &Snapshot, seconds: f64, periods: f64) {
+    pub(super) fn consider_aligning(
+        &self,
+        period: &Period,
+        Snapshot { ids, workload, .. }: &Snapshot,
+        seconds: f64,
+        periods: f64,
+    ) {
         if !self.packer.is_on() || self.packer.is_busy() {
             return;
         }
@@ -102,10 +108,11 @@ impl Controller {
         drop(state);
         let (bytes, rate) = (weights.values().map(|raw| raw.len as f64).sum::<f64>(), workload.link.rate);
         let (gain, cost) = (shifted / self.device().traits().shift_rate, bytes / rate + bytes / rate.min(WRITING_RATE));
-        if gain > seconds * LEAST_GAIN.0
-            && gain * periods / HORIZON >= cost / 2.0
-            && self.packer.can_store(bytes as u64)
-        {
+        let has_waited = |wait: f64| {
+            let passes = (wait * period.passes as f64).ceil() as u64;
+            periods / HORIZON >= wait || (!period.is_request && self.knowledge.lock().schedule.has_reached(passes))
+        };
+        if gain > seconds * LEAST_GAIN.0 && has_waited(cost / 2.0 / gain) && self.packer.can_store(bytes as u64) {
             self.packer.start_aligning(weights.into_iter().collect(), 1);
         }
     }

@@ -200,7 +200,7 @@ impl Controller {
         }
         let seconds = plan.cost.seconds.min(now.seconds);
         self.consider_packing(&period, &snapshot, budget, seconds, periods);
-        self.consider_aligning(&snapshot, seconds, periods);
+        self.consider_aligning(&period, &snapshot, seconds, periods);
         self.knowledge.lock().schedule.end_review(began.elapsed(), is_better);
         Ok(())
     }

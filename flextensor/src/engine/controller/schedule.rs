@@ -20,6 +20,9 @@ pub struct Schedule {
     /// The order and the seconds of the last pass, and whether it led from one loop into another.
     last: Option<(Order, f64, bool)>,
     workload: Life,
+    /// Passes so far, whatever their workload, and the count at which a review has been booked.
+    passes: u64,
+    booked: Option<u64>,
     /// Reviews that are made whatever they cost, and the time that all have taken.
     free_reviews: u32,
     planning_time: Duration,
@@ -68,7 +71,8 @@ impl Schedule {
             self.timed_left = self.timed_left.max(self.passes_to_time);
         }
         self.last = Some((pass.order, pass.seconds, pass.is_transition));
-        self.workload.passes += 1;
+        (self.passes, self.workload.passes) = (self.passes + 1, self.workload.passes + 1);
+        self.is_review_due |= self.booked.take_if(|booked| self.passes >= *booked).is_some();
     }
 
     /// Times may seem new through noise, again and again. A new order is always worth a review.
@@ -81,6 +85,16 @@ impl Schedule {
     /// Reviews grow rarer as a workload lasts.
     pub fn is_review_round(&self) -> bool {
         self.workload.passes >= self.workload.next_review
+    }
+
+    pub fn is_review_due(&self) -> bool {
+        self.is_review_due
+    }
+
+    /// Says whether so many passes have ended. If not, there will be a review once they have.
+    pub fn has_reached(&mut self, passes: u64) -> bool {
+        self.booked = Some(passes).filter(|passes| self.passes < *passes);
+        self.booked.is_none()
     }
 
     pub fn ask_for_review(&mut self) {
@@ -151,6 +165,18 @@ mod tests {
             schedule.end_pass(&next, 1, streams, false);
             assert_eq!(schedule.wants_timing(), is_timed);
         }
+    }
+
+    #[test]
+    fn a_booked_review_comes_even_if_planning_has_taken_its_share() {
+        let mut schedule = Schedule { free_reviews: 0, ..Schedule::new(3) };
+        assert!(!schedule.has_reached(3));
+        let is_reviewed = |run| {
+            schedule.end_pass(&pass(1, 1.0), run, true, false);
+            schedule.take_review(Duration::ZERO, false)
+        };
+        assert_eq!([1, 2, 3, 4].map(is_reviewed), [false, false, true, false]);
+        assert!(schedule.has_reached(3));
     }
 
     #[test]

@@ -61,7 +61,8 @@ impl Worker {
             knowledge.schedule.end_pass(&ended, run, streams, models > 1);
         }
         let needs_plan = controller.needs_plan.load(Relaxed);
-        let has_work = ended.trace.is_some() || knowledge.schedule.is_review_round() || packing || needs_plan;
+        let may_review = knowledge.schedule.is_review_round() || knowledge.schedule.is_review_due();
+        let has_work = ended.trace.is_some() || may_review || packing || needs_plan;
         let has_room = knowledge.traces.len() < MOST_TRACES;
         knowledge.traces.extend(ended.trace.filter(|_| has_room));
         drop(knowledge);
