@@ -34,7 +34,8 @@ pub struct Traits {
     pub unpacking: Unpacking,
     /// Bytes a second at which a weight that arrives misaligned is moved into place.
     pub shift_rate: f64,
-    pub interference: f64,
+    /// Transfers take a second from compute for each so many bytes, where the two share cores and memory.
+    pub interference_rate: f64,
     /// Its memory is the host's, so direct reads of a tensor can go to it.
     pub is_host: bool,
     /// What so many bytes cost. Slots keep each other aligned.

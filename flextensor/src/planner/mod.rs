@@ -1,6 +1,7 @@
 //! Decides where each weight lives, from sizes, timings and a budget. Deterministic; touches no tensor, file or device.
 #![forbid(unsafe_code)]
 
+mod holdout;
 mod in_place;
 mod packing;
 mod refine;
@@ -9,6 +10,7 @@ mod simulate;
 #[cfg(test)]
 mod tests;
 
+pub use holdout::holds_out;
 pub use in_place::{fastest, smallest_budget_in_place};
 pub use refine::refine;
 pub use search::smallest_budget;

@@ -101,7 +101,7 @@ impl Cpu {
             compute_rate: 20e9,
             unpacking: Unpacking { rate: Isa::best().usual_rate() * threads, latency: 10e-6 },
             shift_rate: 5.5e9 * threads,
-            interference: 0.1,
+            interference_rate: 7e9 * std::thread::available_parallelism().map_or(1.0, |cores| cores.get() as f64),
             is_host: true,
             size,
             overhead: |_| 0,

@@ -92,7 +92,7 @@ impl Cuda {
             compute_rate: 1.5e12,
             unpacking: Unpacking { rate: 1e12, latency: 5e-6 },
             shift_rate: f64::INFINITY,
-            interference: 0.0,
+            interference_rate: f64::INFINITY,
             is_host: false,
             size,
             overhead: |weight_bytes| if weight_bytes >= LEAST_WITH_OVERHEAD { OVERHEAD } else { 0 },

@@ -186,8 +186,13 @@ impl Controller {
             return Ok(());
         }
         let (now, share) = (snapshot.cost(), if period.passes > 1 { LEAST_GAIN.1 } else { LEAST_GAIN.0 });
-        let is_better =
-            self.is_better(&snapshot, &plan, now, { self.knowledge.lock().schedule.least_gain(share) }, periods);
+        let is_better = self.is_better(
+            &snapshot,
+            (&plan, budget),
+            now,
+            { self.knowledge.lock().schedule.least_gain(share) },
+            periods,
+        );
         tracing::trace!(?now, best = ?plan.cost, link = snapshot.workload.link.rate, is_better, "reviewed the plan");
         if is_better && self.adopt(planning, &snapshot.ids, &plan, budget)? {
             self.shared.lock().callers.disturb_passes();
@@ -223,7 +228,14 @@ impl Controller {
     }
 
     /// Whether `plan` beats the one in force by a `share` of its cost, and repays the change within so many periods.
-    fn is_better(&self, snapshot: &Snapshot, plan: &Plan, now: Cost, share: f64, periods: f64) -> bool {
+    fn is_better(
+        &self,
+        snapshot: &Snapshot,
+        (plan, budget): (&Plan, u64),
+        now: Cost,
+        share: f64,
+        periods: f64,
+    ) -> bool {
         let (Snapshot { workload, preferred, .. }, choices) = (snapshot, snapshot.choices());
         let changed = workload.items.iter().zip(&choices).zip(&plan.choices).filter(|((_, now), then)| now != then);
         let (mut loaded, mut encoded) = ((snapshot.ring + plan.ring) as f64, 0.0);
@@ -246,7 +258,7 @@ impl Controller {
             _ if all_resident(&plan.choices) && !all_resident(&choices) => true,
             Some(allowed) if now.seconds <= allowed => plan.peak < snapshot.peak / 16 * 15,
             Some(allowed) if plan.cost.seconds <= allowed => true,
-            _ => is_faster || is_thriftier,
+            _ => (is_faster || is_thriftier) && planner::holds_out(workload, budget, &snapshot.plan_in_force(), saved),
         }
     }
 }

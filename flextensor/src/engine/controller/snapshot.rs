@@ -110,7 +110,7 @@ impl Controller {
         drop(knowledge);
 
         // Compute was measured beside transfers. The planner adds their interference itself.
-        let lost = traits.interference * period.total(|used| used.fetched_bytes as f64) / link.rate;
+        let lost = period.total(|used| used.fetched_bytes as f64) / traits.interference_rate;
         let share = (1.0 - lost / period.total(|used| used.compute).max(f64::MIN_POSITIVE)).max(0.5);
         let to_loop = |uses: &[(RangeId, f64)], count, share: f64| {
             let step = |&(id, compute): &(RangeId, f64)| Some(Step { item: *index.get(id)?, compute: compute * share });
@@ -118,7 +118,7 @@ impl Controller {
         };
         let measured = period.parts.iter().map(|part| to_loop(&part.typical_uses(), part.count, share));
         let loops = measured.chain(declared.iter().map(|(uses, count)| to_loop(uses, *count, 1.0))).collect();
-        let (granule, interference) = ((traits.size)(1).slot, traits.interference);
+        let (granule, interference) = ((traits.size)(1).slot, link.rate / traits.interference_rate);
         let workload = Workload { items, loops, groups, granule, overhead, link, unpacking, interference };
         Snapshot { ids, workload, preferred, ring, peak, scratch, in_place }
     }

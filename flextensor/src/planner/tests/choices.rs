@@ -157,3 +157,21 @@ fn refining_finds_a_better_plan_within_the_budget_unless_it_is_stopped() {
     assert!(refined.peak <= budget && replay(&workload, &refined).1 + MIB == refined.peak);
     assert_eq!(refine(&workload, rough.clone(), budget, &|| true), rough);
 }
+
+#[test]
+fn a_plan_for_favourite_experts_holds_out_and_one_for_chance_choices_does_not() {
+    let holds = |choose: fn(usize) -> usize| {
+        let mut workload = chain(&[1; 64], 1e-3);
+        let now = fastest(&workload, 16 * MIB).unwrap();
+        let streamed: Vec<_> = (0..64).filter(|&item| !now.choices[item].resident).collect();
+        for (at, item) in workload.items.iter_mut().enumerate() {
+            (item.chosen_with, item.current) = (Some(at), Some(now.choices[at]));
+        }
+        workload.loops[0].steps = (0..24).map(|turn| Step { item: streamed[choose(turn)], compute: 1e-3 }).collect();
+        let before = simulate(&workload, &now.choices, now.ring).streamed_bytes;
+        let saved = before - fastest(&workload, 16 * MIB).unwrap().cost.streamed_bytes;
+        assert!(saved >= 12 * MIB);
+        holds_out(&workload, 16 * MIB, &now, saved as f64)
+    };
+    assert!(holds(|turn| turn % 12) && !holds(|turn| turn));
+}
