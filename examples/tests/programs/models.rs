@@ -2,6 +2,8 @@
 
 use flextensor_examples::llama::{Llama, Shape};
 use serde_json::{Value, json};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::process::Command;
 use tch::{Device, Kind, Tensor, nn};
 use tempfile::TempDir;
@@ -38,8 +40,13 @@ pub fn configured(keys: Value) -> TempDir {
 pub fn random_llama(keys: Value, kind: Kind) -> TempDir {
     let (folder, vars) = (configured(keys), nn::VarStore::new(Device::Cpu));
     Llama::new(&vars.root(), &shape_in(&folder));
-    let random = |(name, tensor): (String, Tensor)| (name, (tensor.randn_like() * 0.2).to_kind(kind));
-    let tensors: Vec<_> = vars.variables().into_iter().map(random).collect();
+    // libtorch has one generator for all the tests that run side by side, so it cannot be seeded for one.
+    thread_local!(static RANDOM: RefCell<fastrand::Rng> = fastrand::Rng::with_seed(0).into());
+    let random = |(name, tensor): (String, Tensor)| {
+        let draw = |_| RANDOM.with_borrow_mut(|random| 0.7 * (random.f32() - 0.5));
+        (name, Tensor::from_slice(&Vec::from_iter((0..tensor.numel()).map(draw))).view_as(&tensor).to_kind(kind))
+    };
+    let tensors: Vec<_> = BTreeMap::from_iter(vars.variables()).into_iter().map(random).collect();
     Tensor::write_safetensors(&tensors, folder.path().join("model.safetensors")).unwrap();
     folder
 }
