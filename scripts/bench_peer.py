@@ -44,9 +44,11 @@ class Stack(torch.nn.Module):  # type: ignore[misc]
 
 def stacked(layers: list[Any], rows: int, number: int) -> None:
     x = torch.ones(2, rows, layers[0].weight.shape[2])
-    for index, layer in enumerate(layers):
-        turns = (index // 2 * 2, index // 2 * 2 + 1)
-        x = layer(x, [(number * 16 + turn + 1) ** 2 * 2_654_435_761 // 65_536 % 32 for turn in turns]).cos()
+    for at in range(len(layers) // 3):
+        up, down, router = layers[3 * at : 3 * at + 3]
+        router(x)
+        chosen = [(number * 16 + turn + 1) ** 2 * 2_654_435_761 // 65_536 % 32 for turn in (2 * at, 2 * at + 1)]
+        x = down(up(x, chosen).cos(), chosen).cos()
 
 
 def unet(layers: list[Any], side: int, _: int) -> None:

@@ -28,14 +28,19 @@ fn random(vs: &nn::Path, at: usize, shape: &[i64]) -> Tensor {
     (vs / at).add("weight", Tensor::randn(shape, FLOAT_CPU) / 32.0, false)
 }
 
-/// Four layers, each of which picks two of 32 experts. Nothing is annotated.
+/// Four layers, each of which runs a router and picks two of 32 experts. The picks are even, whatever the router says. Nothing
+/// is annotated.
 fn experts(width: i64) {
-    let shapes = [[32, 2 * width, width], [32, width, 2 * width]];
-    let fixture = Fixture::new(Device::Cpu, |vs| Vec::from_iter((0..8).map(|at| random(vs, at, &shapes[at % 2]))));
-    let forward = |stacks: &[Tensor], pass: usize| {
-        (0..8).fold(Tensor::ones([1, width], FLOAT_CPU), |x, turn| {
-            let chosen = ((pass * 16 + turn + 1).pow(2) * 2_654_435_761 / 65_536 % 32) as i64;
-            stacks[turn / 2 * 2..][..2].iter().fold(x, |x, stack| x.linear(&stack.get(chosen), None::<Tensor>).cos())
+    let shapes = [&[32, 2 * width, width][..], &[32, width, 2 * width], &[32, width]];
+    let weight = |vs: &nn::Path, at: usize| random(vs, at, shapes[at % 3]);
+    let fixture = Fixture::new(Device::Cpu, |vs| Vec::from_iter((0..12).map(|at| weight(vs, at))));
+    let forward = |weights: &[Tensor], pass: usize| {
+        weights.chunks(3).enumerate().fold(Tensor::ones([1, width], FLOAT_CPU), |x, (at, layer)| {
+            drop(x.linear(&layer[2], None::<Tensor>));
+            (2 * at..2 * at + 2).fold(x, |x, turn| {
+                let chosen = ((pass * 16 + turn + 1).pow(2) * 2_654_435_761 / 65_536 % 32) as i64;
+                layer[..2].iter().fold(x, |x, stack| x.linear(&stack.get(chosen), None::<Tensor>).cos())
+            })
         })
     };
     each_way(&fixture, "Stacked experts, 2 of 32", |name, model, runtime| {
@@ -49,7 +54,7 @@ fn experts(width: i64) {
         race.run(|pass| forward(model, pass), |pass| forward(&fixture.plain, pass));
     });
     // Three quarters of a pass's eight experts are read, each once it is chosen. Only its first matrix can be multiplied meanwhile.
-    let (expert, mut passes) = (fixture.weight_bytes() as usize / 128, 0..);
+    let (expert, mut passes) = (16 * width.pow(2) as usize, 0..);
     let reading = 6.0 * expert as f64 / disk::rate_in_turn(&fixture.path(), expert);
     let compute = median_seconds(9, || drop(forward(&fixture.plain, passes.next().unwrap())));
     println!(
