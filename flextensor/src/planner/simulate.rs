@@ -9,6 +9,8 @@ const PARTIAL_YIELD: f64 = 0.5;
 /// Of a period with more steps than this, only some stretches of the second length are run.
 const MOST_STEPS: usize = 4096;
 const STRETCH: usize = 512;
+/// Each choice at run time makes the window anew, so it looks only this many steps past the latest.
+const PAST_A_CHOICE: usize = 32;
 
 /// A step, and how many of the period's it stands for.
 type Scene = (Step, f64);
@@ -56,7 +58,8 @@ pub fn simulate(workload: &Workload, choices: &[Choice], ring: u64) -> Cost {
         _ => script.iter().cycle().take((rounds + 1) * len).map(|(step, _)| step.item).collect(),
     };
     let range_at = |at: usize| id(if stride > 1 { at } else { script[at % len].0.item });
-    let choice_at = |at: usize| workload.items[script[at % len].0.item].chosen_with;
+    let chosen_with: Vec<_> = script.iter().map(|(step, _)| workload.items[step.item].chosen_with).collect();
+    let (choice_at, has_choices) = (|at: usize| chosen_with[at % len], chosen_with.iter().any(Option::is_some));
 
     let mut run = Simulation::new(workload, choices, ring, items);
     let (mut window, mut seconds, mut bytes, mut busy, mut chosen) = (Window::default(), 0.0, 0.0, 0.0, 0..0);
@@ -72,6 +75,9 @@ pub fn simulate(workload: &Workload, choices: &[Choice], ring: u64) -> Cost {
         }
         let upcoming = |ahead: usize| {
             let (next, is_chosen) = (at + 1 + ahead, chosen.contains(&(at + 1 + ahead)));
+            if has_choices && next >= chosen.end.max(at) + PAST_A_CHOICE {
+                return None;
+            }
             let id = (is_chosen || choice_at(next).is_none()).then(|| range_at(next));
             Some(Expected { id, is_chosen, follows_choice: choice_at(next).is_none() && choice_at(next - 1).is_some() })
         };
