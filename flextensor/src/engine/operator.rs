@@ -293,7 +293,7 @@ fn lease_at_rest(state: &mut State, caller: usize, accesses: &mut [Access]) -> b
     if !accesses.iter_mut().all(is_bound) {
         return false;
     }
-    ids(accesses).for_each(|id| pool.pin_present(id));
+    ids(accesses).for_each(|id| _ = pool.pin_only(id));
     callers[caller].observe_at_rest(ids(accesses), catalog);
     callers.enter_operator(caller, pool);
     true

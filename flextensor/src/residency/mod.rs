@@ -259,8 +259,7 @@ impl BufferPool {
     pub fn pin(&mut self, ids: impl Iterator<Item = RangeId> + Clone) -> Pinning {
         let (is_alone, mut is_absent) = (self.pins + self.queued == 0, false);
         for id in ids.clone() {
-            self.pin_present(id);
-            is_absent |= self.frames[id].place == Place::Absent;
+            is_absent |= !self.pin_only(id);
         }
         if !is_absent {
             return Pinning::Pinned;
@@ -280,11 +279,11 @@ impl BufferPool {
         if fits { Pinning::Blocked } else { Pinning::NoRoom }
     }
 
-    /// Pins one range, and fetches nothing.
+    /// Pins one range, and fetches nothing. Says whether it is present.
     #[inline(always)]
-    pub fn pin_present(&mut self, id: RangeId) {
-        self.update(id, |frame| frame.pins += 1);
+    pub fn pin_only(&mut self, id: RangeId) -> bool {
         self.pins += 1;
+        self.update(id, |frame| (frame.pins += 1, frame.place).1) != Some(Place::Absent)
     }
 
     /// An operator has let go of a range.

@@ -110,7 +110,7 @@ impl Controller {
         let (gain, cost) = (shifted / self.device().traits().shift_rate, bytes / rate + bytes / rate.min(WRITING_RATE));
         let has_waited = |wait: f64| {
             let passes = (wait * period.passes as f64).ceil() as u64;
-            periods / HORIZON >= wait || (!period.is_request && self.knowledge.lock().schedule.has_reached(passes))
+            periods / HORIZON >= wait || (!period.is_request && !self.knowledge.lock().schedule.book_review(passes))
         };
         if gain > seconds * LEAST_GAIN.0 && has_waited(cost / 2.0 / gain) && self.packer.can_store(bytes as u64) {
             self.packer.start_aligning(weights.into_iter().collect(), 1);

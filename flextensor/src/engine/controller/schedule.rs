@@ -91,10 +91,10 @@ impl Schedule {
         self.is_review_due
     }
 
-    /// Says whether so many passes have ended. If not, there will be a review once they have.
-    pub fn has_reached(&mut self, passes: u64) -> bool {
+    /// Books a review for when so many passes have ended. `false` if they have already.
+    pub fn book_review(&mut self, passes: u64) -> bool {
         self.booked = Some(passes).filter(|passes| self.passes < *passes);
-        self.booked.is_none()
+        self.booked.is_some()
     }
 
     pub fn ask_for_review(&mut self) {
@@ -170,13 +170,13 @@ mod tests {
     #[test]
     fn a_booked_review_comes_even_if_planning_has_taken_its_share() {
         let mut schedule = Schedule { free_reviews: 0, ..Schedule::new(3) };
-        assert!(!schedule.has_reached(3));
+        assert!(schedule.book_review(3));
         let is_reviewed = |run| {
             schedule.end_pass(&pass(1, 1.0), run, true, false);
             schedule.take_review(Duration::ZERO, false)
         };
         assert_eq!([1, 2, 3, 4].map(is_reviewed), [false, false, true, false]);
-        assert!(schedule.has_reached(3));
+        assert!(!schedule.book_review(3));
     }
 
     #[test]
