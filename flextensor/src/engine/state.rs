@@ -9,7 +9,7 @@ use crate::devices::{Buffer, Device};
 use crate::error::{Error, Result};
 use crate::residency::{BufferPool, RangeId, Size};
 use crate::sources::{Form, Home};
-use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::sync::{Condvar, Mutex, MutexGuard, assert_no_leaf};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
@@ -66,6 +66,7 @@ impl Shared {
     }
 
     pub fn lock(&self) -> Guard<'_> {
+        assert_no_leaf();
         Guard { state: self.state.lock(), shared: self }
     }
 }

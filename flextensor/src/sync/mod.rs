@@ -2,10 +2,12 @@
 
 #[cfg(not(test))]
 mod condvar;
+mod leaf;
 #[cfg(test)]
 mod scheduled;
 mod threads;
 
+pub use leaf::{Leaf, assert_no_leaf};
 #[cfg(test)]
 pub use scheduled::*;
 pub use threads::{ThreadToken, is_autograd_thread, is_runnable};

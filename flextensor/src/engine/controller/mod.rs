@@ -28,7 +28,7 @@ use crate::error::Result;
 use crate::profile::Profile;
 use crate::residency::RangeId;
 use crate::sources::{Cache, HeapTrimmer, Spill};
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::{Leaf, Mutex, MutexGuard};
 use budget::Budget;
 use packer::Packer;
 use profiles::Kept;
@@ -63,8 +63,7 @@ pub struct Controller {
     shared: Shared,
     settings: Settings,
     epoch: Instant,
-    /// Held briefly. The engine's lock is never taken under it.
-    knowledge: Mutex<Knowledge>,
+    knowledge: Leaf<Knowledge>,
     /// Lets one thread at a time change the plan. An operator takes it only if it cannot run under the plan in force.
     planning: Mutex<()>,
     /// Threads other than the worker that wait for that lock.
@@ -120,7 +119,7 @@ impl Controller {
             packer: Packer::new(settings.packing, settings.cache.clone(), settings.spill.clone()),
             settings,
             epoch: Instant::now(),
-            knowledge: Mutex::new(knowledge),
+            knowledge: Leaf::new(knowledge),
             planning: Mutex::default(),
             waiting: 0.into(),
             collecting: Mutex::default(),

@@ -127,8 +127,8 @@ impl Controller {
     }
 
     pub fn counters(&self) -> Counters {
-        let &Knowledge { plans, reverted_plans, profiles_loaded, .. } = &*self.knowledge.lock();
         let state = self.shared.lock();
+        let &Knowledge { plans, reverted_plans, profiles_loaded, .. } = &*self.knowledge.lock();
         Counters {
             passes: state.callers.passes(),
             plans,

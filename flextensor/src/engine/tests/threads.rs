@@ -1,4 +1,4 @@
-//! Operators, readers and changes of budget on several threads, under schedules that shuttle chooses.
+//! Operators, reports and changes of budget on several threads, under schedules that shuttle chooses.
 
 use super::rig::{access, trained};
 use crate::devices::{Cpu, poison_evicted_memory};
@@ -25,13 +25,14 @@ fn work(engine: &Engine, ids: &[RangeId], own: usize) {
     let (mut mine, pick) = (trained(own, LEN), |range| thread_rng().gen_range(range));
     for _ in 0..6 {
         let shared = pick(THREADS..WEIGHTS);
-        match pick(0..8) {
+        match pick(0..9) {
             0 => engine.controller.set_budget(Limit::Bytes(pick(2 * LEN..9 * LEN) as u64)).unwrap(),
             1 => engine
                 .enter_block("hint", &[shared, own].map(|at| View { weight: ids[at], start: None }), &[])
                 .into_iter()
                 .for_each(|entry| engine.leave_block(entry)),
             2 => engine.controller.remove(engine.controller.admit(vec![weight(0)], None).unwrap()[0]),
+            8 => drop(engine.controller.report(String::new())),
             action => {
                 let mut accesses = [access(ids[shared], LEN, false), access(ids[own], LEN, action == 3)];
                 let lease = Lease::new(engine, &mut accesses[..if action < 6 { 2 } else { 1 }]).unwrap();
