@@ -3,7 +3,7 @@
 use super::catalog::{Extract, SMALLEST_PIECE, Weight};
 use super::controller::Controller;
 use super::state::{Guard, State};
-use super::transfers::{Locked, Transfers};
+use super::transfers::Locked;
 use crate::error::{Error, Result};
 use crate::planner::Placement;
 use crate::residency::{Choice, RangeId};
@@ -273,14 +273,14 @@ fn apply(state: &mut Guard, change: Change) -> Result<()> {
             let generation = state.catalog.generation();
             state.evict(id)?;
             let (ring, scratch) = (state.pool.ring_bytes(), state.transfers.scratch_bytes());
-            Transfers::resize(state, ring, scratch, &[id]);
+            state.in_turn(|state| state.resize(ring, scratch, &[id]));
             // The weight's model may have been dropped meanwhile, if another shares it.
             if state.catalog.generation() == generation && !state.catalog[id].is_written {
                 let (packed, [added, replaced]) = (state.catalog.take_packed(id), state.catalog.cut(id, view));
                 let State { catalog, pool, size, .. } = &mut **state;
                 pool.assign(id, Choice::default(), size(catalog[id].label.len));
                 added.into_iter().for_each(|piece| pool.add(piece, size(catalog[piece].label.len), false));
-                replaced.into_iter().for_each(|piece| state.remove_range(piece));
+                state.remove_ranges(&replaced);
                 state.unlocked(|_| drop(packed));
             }
         }

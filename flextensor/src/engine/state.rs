@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::residency::{BufferPool, RangeId, Size};
 use crate::sources::{Form, Home};
 use crate::sync::{Condvar, Mutex, MutexGuard, assert_no_leaf};
+use smallvec::SmallVec;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
@@ -196,40 +197,45 @@ impl Guard<'_> {
         self.run_commands()
     }
 
+    /// As `Transfers::resize`, for the pool too. It must run in turn, or an eviction might find its ring gone.
+    pub fn resize(&mut self, ring: usize, scratch: usize, leaving: &[RangeId]) {
+        self.pool.resize_ring(ring);
+        Transfers::resize(self, ring, scratch, leaving);
+    }
+
     /// Makes a weight that is in pieces whole again, while operators are paused.
     pub fn join(&mut self, id: RangeId) {
-        self.catalog.join(id).into_iter().for_each(|piece| self.remove_range(piece));
+        let pieces = self.catalog.join(id);
+        self.remove_ranges(&pieces);
     }
 
     /// Takes a weight out of every part, whatever its memory holds. Says whether another has taken over its aliases.
     pub fn remove(&mut self, id: RangeId) -> bool {
-        let has_heir = !self.catalog[id].relatives().aliases.is_empty();
-        if self.catalog.is_aliased(id) {
-            self.catalog.unshare(id);
-        }
+        let has_heir = self.catalog.retire(id);
         // Operators of those that shared it may still be running.
         self.wait_while(|state| state.catalog[id].parts().chain([id]).any(|id| state.pool.is_pinned(id)));
         let ranges: Vec<_> = self.catalog[id].parts().chain([id]).collect();
-        ranges.into_iter().for_each(|id| self.remove_range(id));
+        self.remove_ranges(&ranges);
         has_heir
     }
 
-    pub fn remove_range(&mut self, id: RangeId) {
-        self.pool.remove(id);
+    /// The ranges leave the pool at once, and the catalog together, after their last commands.
+    pub fn remove_ranges(&mut self, ids: &[RangeId]) {
+        ids.iter().for_each(|&id| self.pool.remove(id));
         // A device that cannot order its queues any more fails the next fetch too.
         let _ = self.run_commands();
-        self.in_turn(|_| ());
-        let (direct, weight) = (self.transfers.remove(id), self.catalog.remove(id));
-        if weight.as_ref().is_some_and(|weight| !weight.is_transient()) {
-            self.callers.restart_passes();
-        }
-        let is_last = self.catalog.len() == 0;
-        if is_last {
-            self.pool.resize_ring(0);
-            Transfers::resize(self, 0, 0, &[]);
-        }
+        let (removed, is_last) = self.in_turn(|state| {
+            let removed: SmallVec<_, 1> =
+                ids.iter().map(|&id| (state.transfers.remove(id), state.catalog.remove(id))).collect();
+            if removed.iter().filter_map(|(_, weight)| weight.as_ref()).any(|weight| !weight.is_transient()) {
+                state.callers.restart_passes();
+            }
+            let is_last = state.catalog.len() == 0;
+            is_last.then(|| state.resize(0, 0, &[]));
+            (removed, is_last)
+        });
         self.unlocked(|device| {
-            drop((direct, weight));
+            drop(removed);
             is_last.then(|| device.trim(true));
         });
     }

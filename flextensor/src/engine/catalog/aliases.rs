@@ -14,7 +14,7 @@ impl Catalog {
     /// Makes aliases of those of a new model's weights that an earlier model has too.
     pub fn share_with_earlier(&mut self, ids: &[RangeId]) {
         let key = |weight: &Weight| {
-            let extent = weight.raw.as_ref().filter(|_| !weight.is_written)?.in_checkpoint()?;
+            let extent = weight.raw.as_ref().filter(|_| !weight.is_written && !weight.is_retired)?.in_checkpoint()?;
             let kinds = extent.conversion.map(|conversion| (conversion.from, conversion.to));
             Some((extent.file.identity(), extent.offset, weight.label.len, kinds, weight.label.fixed))
         };
@@ -46,6 +46,14 @@ impl Catalog {
         let heir = if at.is_some() { canonical } else { freed };
         aliases.iter().for_each(|&alias| self.weights[alias].role = Role::Alias(heir));
         self.weights[heir].relatives_mut().aliases = aliases;
+    }
+
+    /// Ends all sharing with a weight that is about to be removed. Says whether another has taken over its aliases.
+    pub fn retire(&mut self, id: RangeId) -> bool {
+        let has_heir = !self.weights[id].relatives().aliases.is_empty();
+        self.is_aliased(id).then(|| self.unshare(id));
+        self.weights[id].is_retired = true;
+        has_heir
     }
 
     fn set_role(&mut self, id: RangeId, role: Role) {

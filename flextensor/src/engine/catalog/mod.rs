@@ -91,6 +91,8 @@ pub struct Weight {
     /// It is not on demand itself, but has come right after a weight that is.
     pub follows_choice: bool,
     pub is_written: bool,
+    /// Its storage is gone, and it is being removed.
+    is_retired: bool,
     /// An optimiser writes it, or its pages are in memory for other processes anyway.
     pub prefers_resident: bool,
     /// Users' requests to keep it resident.

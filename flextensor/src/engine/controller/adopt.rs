@@ -2,7 +2,7 @@
 
 use super::{Controller, Planning};
 use crate::engine::state::Guard;
-use crate::engine::transfers::{Locked, Transfers};
+use crate::engine::transfers::Locked;
 use crate::error::Result;
 use crate::planner::{Placement, Plan};
 use crate::residency::{Choice, RangeId, Urgency};
@@ -106,8 +106,7 @@ impl Controller {
         }
         state.is_tight = choices.values().any(|choice| !choice.resident);
         state.limit = budget.saturating_sub(self.weight_bytes(&state.catalog).1);
-        state.pool.resize_ring(ring);
-        Transfers::resize(state, ring, plan.scratch as usize, &regrouped);
+        state.in_turn(|state| state.resize(ring, plan.scratch as usize, &regrouped));
         homeless.retain(|&(id, _)| state.pool.choice(id).is_some() && state.transfers.slabs().place_of(id).is_none());
         traits.slabs.into_iter().for_each(|slabs| state.transfers.assign_slabs(&homeless, slabs.most));
         choices.keys().for_each(|id| state.transfers.keep(id));

@@ -79,7 +79,9 @@ impl Controller {
         };
         let (mut ids, mut items, mut preferred) = (Vec::new(), Vec::new(), Vec::new());
         let mut in_place = Vec::new();
-        for (id, weight) in state.catalog.iter().filter(|(_, weight)| weight.is_planned()) {
+        // A range that has left the pool is about to leave the catalog too.
+        for (id, weight) in state.catalog.iter().filter(|&(id, it)| it.is_planned() && state.pool.choice(id).is_some())
+        {
             let whole = if let Role::Piece { of, .. } = weight.role { &state.catalog[of] } else { weight };
             in_place.extend(weight.is_in_place.then_some(ids.len()));
             preferred.extend(weight.prefers_resident.then_some(ids.len()));
