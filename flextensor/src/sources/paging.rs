@@ -5,9 +5,9 @@ use super::home::Extent;
 use super::mapping::Mapping;
 use super::memory::{PAGE, Span};
 use crate::error::Result;
-use crate::sync::Join;
 use rustix::mm::{self, Advice};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 /// A kernel gets through a few megabytes in this time.
@@ -32,7 +32,7 @@ pub struct Paged {
     /// Set if the weight is written. Reads go through the view that the file keeps.
     writable: Option<Mapping>,
     /// What stops the thread when it is dropped, and what waits for that.
-    trimmer: Option<(Sender<()>, Join)>,
+    trimmer: Option<(Sender<()>, JoinHandle<()>)>,
     may_end: Option<Instant>,
 }
 
@@ -62,7 +62,8 @@ impl Paged {
                 advise(pages, Advice::LinuxDontNeed);
             }
         };
-        let trimmer = crate::sync::spawn("flextensor-page", trim).map(|join| (stop, join));
+        let trimmer =
+            thread::Builder::new().name("flextensor-page".into()).spawn(trim).ok().map(|thread| (stop, thread));
         let may_end = usage.bytes.and_then(|bytes| file.book(bytes));
         Ok(Some(Self { address, extent: extent.clone(), len, pages, writable, trimmer, may_end }))
     }
@@ -79,15 +80,15 @@ fn advise(pages: Span, advice: Advice) {
 
 impl Drop for Paged {
     fn drop(&mut self) {
-        if let Some((stop, join)) = self.trimmer.take() {
+        if let Some((stop, thread)) = self.trimmer.take() {
             drop(stop);
-            join();
+            let _ = thread.join();
         }
         for advice in [Advice::LinuxDontNeed, Advice::Normal, Advice::LinuxNoHugepage] {
             advise(self.pages, advice);
         }
         // Pages that cannot be written stay in the page cache, where later reads find them.
         let _ = self.extent.file.flush(self.extent.offset, self.len, self.writable.is_some());
-        std::thread::sleep(self.may_end.map_or(Duration::ZERO, |end| end.saturating_duration_since(Instant::now())));
+        thread::sleep(self.may_end.map_or(Duration::ZERO, |end| end.saturating_duration_since(Instant::now())));
     }
 }

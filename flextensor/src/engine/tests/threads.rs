@@ -3,6 +3,7 @@
 use super::rig::{access, trained};
 use crate::devices::{Cpu, poison_evicted_memory};
 use crate::engine::{Contents, Engine, Label, Limit, Settings, View};
+use crate::error::{Error, Result};
 use crate::residency::RangeId;
 use crate::sources::{Caching, DataFile, Extent, Home, Memory, Span, Spill};
 use crate::sync::explore;
@@ -73,6 +74,11 @@ fn no_schedule_gives_wrong_bytes_a_breach_of_the_budget_or_a_deadlock() {
 /// Large enough to be cut into pieces.
 const DIVISIBLE: usize = 512 << 10;
 
+/// Other threads may have asked for the room first.
+fn lacks_room(error: Error) -> Result<()> {
+    if matches!(error, Error::BudgetTooSmall { .. }) { Ok(()) } else { Err(error) }
+}
+
 /// Loads two weights from a checkpoint that other threads load too, uses all or a quarter of each, and drops them.
 fn load_use_and_drop(engine: &Engine, file: &Arc<DataFile>, mut values: [Vec<u8>; 2]) {
     let (home, pick) = (|at| Home::File(Extent::new(file.clone(), at as u64)), |range| thread_rng().gen_range(range));
@@ -96,7 +102,19 @@ fn load_use_and_drop(engine: &Engine, file: &Arc<DataFile>, mut values: [Vec<u8>
         }
         drop(lease);
         entry.into_iter().for_each(|entry| engine.leave_block(entry));
-        (action == 4).then(|| engine.controller.report(String::new()));
+        match pick(0..6) {
+            0 => drop(engine.controller.report(String::new())),
+            1 => engine
+                .controller
+                .set_budget(Limit::Bytes((pick(3..12) * DIVISIBLE / 2) as u64))
+                .or_else(lacks_room)
+                .unwrap(),
+            2 => match engine.controller.keep_resident(&ids[at..=at]) {
+                Ok(()) => engine.controller.let_stream(&ids[at..=at]),
+                Err(error) => lacks_room(error).unwrap(),
+            },
+            _ => {}
+        }
     }
     ids.into_iter().for_each(|id| engine.controller.remove(id));
 }
