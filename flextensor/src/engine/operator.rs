@@ -31,12 +31,12 @@ impl Keeper for Engine {
             depart(&mut state, caller);
             return Err(error);
         }
-        for &Access { id, .. } in accesses.iter().filter(|access| access.written.is_some()) {
+        for &Access { id, weight, .. } in accesses.iter().filter(|access| access.written.is_some()) {
             if !state.transfers.writes_through(id) {
                 state.pool.mark_dirty(id);
                 Transfers::begin_write(&mut state, id);
             }
-            state.catalog.take_packed(id).into_iter().for_each(|packed| state.unlocked(|_| drop(packed)));
+            state.catalog.take_packed(weight).into_iter().for_each(|packed| state.unlocked(|_| drop(packed)));
         }
         Ok(())
     }

@@ -20,6 +20,14 @@ enum Route {
     Extract(Extract),
 }
 
+impl Route {
+    /// The planned range that has its bytes.
+    fn source(self) -> RangeId {
+        let (Self::Range(id) | Self::Extract(Extract { of: id, .. })) = self;
+        id
+    }
+}
+
 /// What must happen, while no operator runs, before an access can be routed.
 enum Change {
     Unshare(RangeId),
@@ -66,10 +74,14 @@ fn is_resident(state: &State, id: RangeId) -> bool {
     state.pool.choice(id).is_some_and(|choice| choice.resident)
 }
 
+fn is_packed(state: &State, id: RangeId) -> bool {
+    state.pool.choice(id).is_some_and(|choice| choice.packed)
+}
+
 /// Whether a lookup should read a table's rows from its home: it streams, or is packed.
 pub fn looks_up_in_home(state: &State, id: RangeId) -> bool {
     let weight = &state.catalog[id];
-    let is_away = state.pool.is_away(id) || state.pool.choice(id).is_some_and(|choice| choice.packed);
+    let is_away = state.pool.is_away(id) || is_packed(state, id);
     is_away && weight.raw.is_some() && (weight.label.is_divisible() || weight.label.is_cold)
 }
 
@@ -119,7 +131,7 @@ impl Router {
         self.scanned = scan.filter(|&(id, cost)| !is_part(cost, state.catalog[id].label.len)).map(|(id, _)| id);
 
         for (access, route) in accesses.iter().zip(self.routes(state, controller, accesses)?) {
-            let (Route::Range(id) | Route::Extract(Extract { of: id, .. })) = route;
+            let id = route.source();
             note_access(state, controller, id, access);
             let weight = &state.catalog[id];
             let comes_whole = route == Route::Range(id) && (is_resident(state, id) || self.scanned == Some(id));
@@ -150,6 +162,8 @@ impl Router {
             return Ok(false);
         }
         for (access, route) in accesses.iter_mut().zip(routes) {
+            // It may be another range than when the operator began.
+            note_access(state, controller, route.source(), access);
             if state.catalog.extract(access.id).is_some_and(|extract| route == Route::Extract(*extract)) {
                 continue;
             }
@@ -226,6 +240,8 @@ impl Router {
         match piece.filter(|&piece| !catalog[piece].is_in_place) {
             Some(piece) => Ok(Route::Range(piece)),
             None if !state.pool.is_away(id) => Ok(Route::Range(id)),
+            // A write to a part would leave the packed form behind. One to the whole gets a plan without that.
+            None if is_written && is_packed(state, id) => Ok(Route::Range(id)),
             None if self.scanned == Some(id) && weight.label.len < state.pool.ring_bytes() && !weight.is_in_place => {
                 Ok(Route::Range(id))
             }
@@ -274,8 +290,11 @@ fn apply(state: &mut Guard, change: Change) -> Result<()> {
             state.evict(id)?;
             let (ring, scratch) = (state.pool.ring_bytes(), state.transfers.scratch_bytes());
             state.in_turn(|state| state.resize(ring, scratch, &[id]));
-            // The weight's model may have been dropped meanwhile, if another shares it.
-            if state.catalog.generation() == generation && !state.catalog[id].is_written {
+            // Meanwhile the weight may have been asked to stay resident, or been dropped if another model shares it.
+            if state.catalog.generation() == generation
+                && !state.catalog[id].is_written
+                && state.catalog.placement(id) != Some(Placement::Resident)
+            {
                 let (packed, [added, replaced]) = (state.catalog.take_packed(id), state.catalog.cut(id, view));
                 let State { catalog, pool, size, .. } = &mut **state;
                 pool.assign(id, Choice::default(), size(catalog[id].label.len));

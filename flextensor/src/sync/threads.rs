@@ -40,6 +40,7 @@ impl ThreadToken {
 }
 
 /// Whether this is one of the threads on which libtorch runs a GPU's backward passes.
+#[inline]
 pub fn is_autograd_thread() -> bool {
     thread_local!(static IS: bool = rustix::thread::name().is_ok_and(|name| name.to_bytes().starts_with(b"pt_autograd")));
     IS.with(|is| *is)

@@ -79,6 +79,35 @@ fn a_packed_weight_can_be_written_saved_and_released(device: Device) {
     [&model, &fixture.load(u64::MAX)].iter().for_each(|model| assert_same(&forward(model), &forward(&fixture.plain)));
 }
 
+on_each_device!(parts_of_packed_weights_can_be_read_and_written);
+fn parts_of_packed_weights_can_be_read_and_written(device: Device) {
+    // These are large enough for an operator to get only a part.
+    let matrix = |vs: &nn::Path, at: usize| {
+        vs.add(&at.to_string(), Tensor::randn([640, 640], (Kind::BFloat16, device)) / 25, false)
+    };
+    let fixture = Fixture::new(device, |vs| Vec::from_iter((0..12).map(|at| matrix(vs, at))));
+    let rows = Tensor::from_slice(&[600_i64, 3]).to_device(device);
+    let uses: [&dyn Fn(&Tensor) -> Tensor; 5] = [
+        &|it| it.get(5).neg_(),
+        &|it| it.narrow(1, 7, 20).neg_(),
+        &|it| it.narrow(0, 160, 160).neg(),
+        &|it| it.narrow(0, 160, 160).neg_(),
+        &|it| it.index_select(0, &rows),
+    ];
+    for work in uses {
+        let config = slow(device, 0.35).cache_dir(fixture.folder.path().join("cache"));
+        let (model, plain) = (fixture.load_with(config).unwrap(), fixture.twin().0);
+        model.runtime().warm_up(|| forward(&model)).unwrap();
+        run_until(&model, &forward(&plain), |memory| memory.packed_weight_bytes > memory.weight_bytes * 3 / 4);
+        // The ring has those at both ends.
+        for at in 5..9 {
+            assert_same(&work(&model[at]), &work(&plain[at]));
+            assert_same(&model[at].neg(), &plain[at].neg());
+        }
+        assert_same(&forward(&model), &forward(&plain));
+    }
+}
+
 #[test]
 fn the_cache_is_used_again_and_rebuilt_when_damaged_stale_or_gone() {
     let mut fixture = Fixture::new(Device::Cpu, matrices(Kind::BFloat16, Kind::BFloat16));

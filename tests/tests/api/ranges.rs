@@ -296,3 +296,15 @@ fn an_extract_cancels_a_fetch_that_has_begun_in_its_slot(device: Device) {
     ];
     act(&Fixture::new(device, three), 300_000, actions);
 }
+
+on_each_device!(stacks_go_on_when_the_one_that_led_them_is_made_whole);
+fn stacks_go_on_when_the_one_that_led_them_is_made_whole(device: Device) {
+    let stacks = |vs: &nn::Path| ["gate", "up", "down"].map(|name| random(vs, name, &[8, WIDTH, WIDTH]));
+    let (fixture, x) = (Fixture::new(device, stacks), input(device));
+    let model = fixture.load(14 * MATRIX);
+    let pass = |stacks: &[Tensor; 3], at| stacks.iter().fold(x.copy(), |x, stack| x.matmul(&stack.get(at)).tanh());
+    let run = || (0..16).for_each(|turn| assert_same(&pass(&model, turn * 3 % 8), &pass(&fixture.plain, turn * 3 % 8)));
+    run();
+    let _resident = model.runtime().keep_resident(&model[0]).unwrap();
+    run();
+}

@@ -94,7 +94,7 @@ impl Callers {
     #[inline]
     pub fn depart(&mut self, at: usize, pool: &mut BufferPool) -> bool {
         let (has_company, caller) = (self.are_several() && pool.ring_bytes() > 0, &mut self.all[at]);
-        if caller.depth == 0 {
+        if caller.depths == [0, 0] {
             (caller.member.status, caller.member.left) = (Status::Idle, has_company.then(Instant::now));
             caller.stop_awaiting(pool);
         }

@@ -24,8 +24,9 @@ pub struct Caller {
     window: Window,
     pub recorder: Recorder,
     passes: u64,
-    /// Its operators that have ranges pinned, and the count of all operators at its latest.
-    depth: usize,
+    /// Its operators that have ranges pinned: on its own thread, and on autograd's, which may be working for another.
+    depths: [usize; 2],
+    /// The count of all operators at its latest.
     last_seen: u64,
     /// The ranges of the latest two operators; and of the latest, those that count as uses and those wanted for the next.
     previous: Vec<RangeId>,
@@ -104,11 +105,13 @@ impl Callers {
 
     pub fn enter_operator(&mut self, at: usize, pool: &mut BufferPool) {
         self.all[at].stop_awaiting(pool);
-        (self.all[at].depth, self.operators) = (self.all[at].depth + 1, self.operators + 1);
+        self.all[at].depths[usize::from(sync::is_autograd_thread())] += 1;
+        self.operators += 1;
     }
 
     pub fn leave_operator(&mut self, at: usize) {
-        (self.all[at].depth, self.operators) = (self.all[at].depth - 1, self.operators - 1);
+        self.all[at].depths[usize::from(sync::is_autograd_thread())] -= 1;
+        self.operators -= 1;
     }
 
     /// Every caller expects these weights next.
@@ -164,8 +167,9 @@ impl Callers {
 }
 
 impl Caller {
+    /// The operators that this thread is inside.
     pub fn depth(&self) -> usize {
-        self.depth
+        self.depths[usize::from(sync::is_autograd_thread())]
     }
 
     fn is_between_passes(&self) -> bool {

@@ -342,7 +342,8 @@ impl Catalog {
 
     /// A block has announced these weights as chosen together.
     pub fn note_choice(&mut self, ids: &[RangeId]) {
-        ids.iter().for_each(|&id| self.weights[id].chosen_with = Some(ids[0]));
+        // The first may be a piece of a stack that has been made whole since.
+        ids.iter().for_each(|&id| self.weights.get_mut(id).into_iter().for_each(|it| it.chosen_with = Some(ids[0])));
     }
 
     /// Notes a use of all of a weight, which may follow that of one on demand. Says whether it was not expected whole.

@@ -2,7 +2,7 @@
 //!
 //! Pieces are never written. They are copies of the weight's home, so a read of the whole may go on beside them.
 
-use super::{Catalog, Label, Role, Weight};
+use super::{Catalog, LASTING_USES, Label, Role, Weight};
 use crate::residency::RangeId;
 use std::ops::Range;
 
@@ -102,7 +102,9 @@ impl Catalog {
             let layout = label.layout.filter(|_| Label::is_worth_packing(bytes.len()));
             let piece =
                 self.add(Label { len: bytes.len(), layout, ..label.clone() }, model, Some(home.part(bytes.clone())));
-            self.weights[piece].role = Role::Piece { of: id, start: bytes.start };
+            // A managed tensor that is cut has lasted already.
+            (self.weights[piece].role, self.weights[piece].uses) =
+                (Role::Piece { of: id, start: bytes.start }, LASTING_USES);
             (first, piece)
         };
         let new: Vec<_> = cuts.array_windows().map(&mut add).collect();
@@ -124,7 +126,7 @@ impl Catalog {
     pub fn note_piece(&mut self, piece: RangeId, previous: Option<RangeId>) -> Vec<RangeId> {
         let Role::Piece { of, start } = self.weights[piece].role else { return Vec::new() };
         self.note_order(of, start);
-        if let Some(&Weight { role: Role::Piece { of: earlier, .. }, .. }) =
+        if let Some(&Weight { role: Role::Piece { of: earlier, .. }, chosen_with: leader, .. }) =
             previous.and_then(|it| self.weights.get(it))
             && earlier != of
         {
@@ -132,6 +134,10 @@ impl Catalog {
             let follower = &mut self.weights[earlier].relatives_mut().pieces.follower;
             let times = follower.filter(|(known, _)| *known == of).map_or(0, |(_, times)| times);
             *follower = is_same_place.then_some((of, times.saturating_add(1)));
+            // The first plan should have room for both, even if it is too early to fetch on that evidence.
+            if is_same_place && self.weights[piece].label.on_demand {
+                self.weights[piece].chosen_with = leader.or(self.weights[piece].chosen_with);
+            }
         }
         let next = |&piece: &RangeId| {
             let Role::Piece { of, .. } = self.weights[piece].role else { return None };
@@ -145,7 +151,7 @@ impl Catalog {
     fn counterpart(&self, piece: RangeId, other: RangeId) -> Option<RangeId> {
         let Weight { role: Role::Piece { of, start }, label, .. } = &self.weights[piece] else { return None };
         let (other, share) =
-            (self.weights.get(other)?, (start + label.len / 2) as f64 / self.weights[*of].label.len as f64);
+            (self.weights.get(other)?, (start + label.len / 2) as f64 / self.weights.get(*of)?.label.len as f64);
         other.relatives().pieces.at((share * other.label.len as f64) as usize)
     }
 

@@ -3,7 +3,7 @@
 //! A managed tensor, such as a cache, joins the plan in force without a new one being made: as a resident if there is room,
 //! or else as a streamed weight. Only one that proves long-lived enters the order and the profile.
 
-use super::Controller;
+use super::{Controller, Planning};
 use crate::engine::catalog::{Label, ModelId};
 use crate::engine::state::{Contents, Guard, State};
 use crate::error::Result;
@@ -13,15 +13,35 @@ use std::collections::BTreeMap;
 use tch::{Kind, Tensor};
 
 /// Weights that are removed again when this is dropped, after an error or a panic.
-struct Provisional<'a>(&'a Controller, Vec<RangeId>);
+struct Provisional<'a> {
+    controller: &'a Controller,
+    ids: Vec<RangeId>,
+    /// Held until a plan has room for them, or they are gone. Another thread's plan would fail for their sake.
+    planning: Option<Planning<'a>>,
+}
+
+impl<'a> Provisional<'a> {
+    fn new(controller: &'a Controller) -> Self {
+        Self { controller, ids: Vec::new(), planning: None }
+    }
+
+    fn planning(&mut self) -> &Planning<'a> {
+        self.planning.get_or_insert_with(|| self.controller.lock_planning())
+    }
+
+    fn keep(mut self) -> Vec<RangeId> {
+        std::mem::take(&mut self.ids)
+    }
+}
 
 impl Drop for Provisional<'_> {
     fn drop(&mut self) {
-        if !self.1.is_empty() {
-            self.1.iter().for_each(|&id| self.0.remove(id));
+        if !self.ids.is_empty() {
+            let controller = self.controller;
+            self.ids.iter().for_each(|&id| controller.remove(id));
             // The others get back the room that these took.
-            let planning = self.0.planning.lock();
-            let _ = self.0.budget_for(None, 0).and_then(|budget| self.0.replan(&planning, Some(budget)));
+            let planning = self.planning();
+            let _ = controller.budget_for(None, 0).and_then(|budget| controller.replan(planning, Some(budget)));
         }
     }
 }
@@ -37,26 +57,27 @@ impl Controller {
         weights: Vec<(Label, Contents)>,
         progress: Option<&dyn Fn(u64, u64)>,
     ) -> Result<(Vec<RangeId>, bool)> {
-        let (mut new, mut groups) = (Provisional(self, Vec::new()), BTreeMap::<_, Vec<_>>::new());
+        let (mut new, mut groups) = (Provisional::new(self), BTreeMap::<_, Vec<_>>::new());
         if weights.is_empty() {
             return Ok((Vec::new(), false));
         }
-        let (mut planning, mut state) = (self.lock_planning(), self.shared.lock());
+        new.planning();
+        let mut state = self.shared.lock();
         state.wait_while(|state| state.is_closed(|| false));
         let model = state.catalog.add_model(name);
-        new.1 = weights.into_iter().map(|weight| state.add(weight, Some(model))).collect();
+        new.ids = weights.into_iter().map(|weight| state.add(weight, Some(model))).collect();
         // Processes agree on a segment by all the weights of a model.
         if self.settings.sharing.is_none() {
-            state.catalog.share_with_earlier(&new.1);
+            state.catalog.share_with_earlier(&new.ids);
         }
-        let ids = &Vec::from_iter(new.1.iter().copied().filter(|&id| state.catalog[id].is_whole()));
+        let ids = &Vec::from_iter(new.ids.iter().copied().filter(|&id| state.catalog[id].is_whole()));
         for (id, group) in ids.iter().filter_map(|&id| Some((id, state.catalog[id].label.group?))) {
             groups.entry(group).or_default().push(id);
         }
         let is_alone = state.catalog.distinct_models() == 1;
         drop(state);
         if ids.is_empty() {
-            return Ok((std::mem::take(&mut new.1), false));
+            return Ok((new.keep(), false));
         }
         let capacity = self.device().capacity()?;
         self.knowledge.lock().groups.extend(groups.into_values().filter(|group| group.len() > 1));
@@ -66,17 +87,18 @@ impl Controller {
 
         if let Some(progress) = progress {
             let snapshot = self.snapshot_to_plan();
-            let plan = self.plan(&snapshot, self.budget_for(None, 0)?.bytes()).map_or(Vec::new(), |plan| plan.choices);
-            let streamed = snapshot.ids.into_iter().zip(plan).filter(|(_, choice)| !choice.resident).map(|(id, _)| id);
-            drop(planning);
-            self.spill_newcomers(streamed.collect(), model, progress)?;
-            planning = self.lock_planning();
+            if let Ok(plan) = self.plan(&snapshot, self.budget_for(None, 0)?.bytes()) {
+                let streamed =
+                    snapshot.ids.into_iter().zip(plan.choices).filter(|(_, choice)| !choice.resident).map(|(id, _)| id);
+                new.planning = None;
+                self.spill_newcomers(streamed.collect(), model, progress)?;
+            }
         }
-        self.replan(&planning, Some(self.budget_for(None, 0)?))?;
+        self.replan(new.planning(), Some(self.budget_for(None, 0)?))?;
         if is_profiled {
-            self.settle(&planning)?;
+            self.settle(new.planning())?;
         }
-        drop(planning);
+        new.planning = None;
         let state = self.shared.lock();
         let is_due = |&id: &RangeId| {
             is_profiled || progress.is_some() || state.catalog.placement(id) == Some(Placement::Resident)
@@ -84,7 +106,7 @@ impl Controller {
         let due: Vec<_> = ids.iter().copied().filter(is_due).collect();
         drop(state);
         self.load(Some(&due), progress.unwrap_or(&|_, _| {}))?;
-        Ok((std::mem::take(&mut new.1), is_profiled))
+        Ok((new.keep(), is_profiled))
     }
 
     /// Gives homes to those of a new model's weights that have none, so that `progress` is called with nothing held.
@@ -105,22 +127,25 @@ impl Controller {
     /// Adds managed tensors, or further weights of a model, to the plan in force. Cold ones leave the device, and may be of
     /// any size. After an error nothing has changed.
     pub fn admit(&self, tensors: Vec<(Label, Contents)>, model: Option<ModelId>) -> Result<Vec<RangeId>> {
-        let (traits, mut new) = (self.device().traits(), Provisional(self, Vec::new()));
+        let (traits, mut new) = (self.device().traits(), Provisional::new(self));
         let bytes = tensors.iter().map(|(label, _)| (traits.size)(label.len).kept).sum::<u64>();
         self.knowledge.lock().trimmer.note_freed(if traits.is_host { bytes as usize } else { 0 });
+        if tensors.iter().any(|(label, _)| label.fixed == Some(Placement::Resident)) {
+            new.planning();
+        }
         let (are_warm, mut state) = (tensors.iter().all(|(label, _)| !label.is_cold), self.shared.lock());
         state.wait_while(|state| state.is_closed(|| false));
         let fits = are_warm && state.planned_bytes() + state.transfers.slabs().holes() + bytes <= state.limit;
         let add = |state: &mut Guard| {
-            new.1 = tensors.into_iter().map(|tensor| state.add(tensor, model)).collect();
-            new.1.iter().try_fold(false, |needs_plan, &id| Ok(needs_plan | !self.place(state, id)?))
+            new.ids = tensors.into_iter().map(|tensor| state.add(tensor, model)).collect();
+            new.ids.iter().try_fold(false, |needs_plan, &id| Ok(needs_plan | !self.place(state, id)?))
         };
         let needs_plan: Result<bool> = if fits { add(&mut state) } else { state.pause_operators(add) };
         drop(state);
         if needs_plan? {
-            self.replan(&self.lock_planning(), None)?;
+            self.replan(new.planning(), None)?;
         }
-        Ok(std::mem::take(&mut new.1))
+        Ok(new.keep())
     }
 
     /// Finds a place for a new weight under the plan in force. `false` if there is none.
@@ -179,7 +204,9 @@ impl Controller {
         let planning = self.lock_planning();
         self.request_resident(ids, requests);
         let (requested, mut state) = (ids, self.shared.lock());
-        let ids = &Vec::from_iter(ids.iter().map(|&id| state.catalog.canonical(id)));
+        // Another thread may have released one since.
+        let ids =
+            &Vec::from_iter(ids.iter().filter_map(|&id| state.catalog.get(id).map(|_| state.catalog.canonical(id))));
         for &id in ids {
             let is_cut = |state: &Guard| state.catalog.get(id).is_some_and(|it| !it.relatives().pieces.is_empty());
             if is_cut(&state) {
@@ -189,11 +216,12 @@ impl Controller {
         drop(state);
         let are_resident =
             ids.iter().all(|&id| self.shared.lock().pool.choice(id).is_none_or(|choice| choice.resident));
-        let planned = if are_resident { Ok(0) } else { self.replan(&planning, None) };
+        let take_back = |_: &_| self.request_resident(requested, -requests);
+        if !are_resident {
+            self.replan(&planning, None).inspect_err(take_back)?;
+        }
         drop(planning);
-        planned
-            .and_then(|_| self.load(Some(ids), &|_, _| {}))
-            .inspect_err(|_| self.request_resident(requested, -requests))
+        self.load(Some(ids), &|_, _| {}).inspect_err(take_back)
     }
 
     /// Keeps weights resident until as many calls of `let_stream`. After an error nothing has changed.
