@@ -202,8 +202,9 @@ impl Router {
     }
 
     fn routes(&self, state: &mut Guard, controller: &Controller, accesses: &[Access]) -> Result<SmallVec<Route, 4>> {
-        let find =
-            |state: &State| accesses.iter().map(|access| self.route(state, access)).collect::<Result<_, Change>>();
+        let find = |state: &State| {
+            accesses.iter().map(|access| self.route(state, access, accesses)).collect::<Result<_, Change>>()
+        };
         loop {
             match find(state) {
                 Ok(routes) => return Ok(routes),
@@ -217,7 +218,7 @@ impl Router {
         }
     }
 
-    fn route(&self, state: &State, access: &Access) -> Result<Route, Change> {
+    fn route(&self, state: &State, access: &Access, all: &[Access]) -> Result<Route, Change> {
         let (catalog, is_written, view) = (&state.catalog, access.written.is_some(), access.needed.hull());
         if is_written && catalog.is_aliased(access.weight) {
             return Err(Change::Unshare(access.weight));
@@ -234,7 +235,9 @@ impl Router {
         }
         let (is_partial, piece) = (is_partial(access, weight), catalog.piece_with(id, &view));
         let has_own_piece = piece.is_some_and(|piece| !is_part(view.len(), catalog[piece].label.len));
-        if is_partial && !has_own_piece && self.may_cut(state, id, access) {
+        // Two views of one weight, through two models, would undo each other's cuts.
+        let is_alone = || all.iter().filter(|other| catalog.canonical(other.weight) == id).count() == 1;
+        if is_partial && !has_own_piece && self.may_cut(state, id, access) && is_alone() {
             return Err(Change::Cut(id, view));
         }
         match piece.filter(|&piece| !catalog[piece].is_in_place) {

@@ -21,7 +21,7 @@ use prefetch::Partial;
 use ring::{Ring, Victims};
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 slotmap::new_key_type! {
@@ -254,7 +254,7 @@ impl BufferPool {
         self.commands.push(command);
     }
 
-    /// Pins all of these distinct ranges or none, and fetches those that are absent.
+    /// Pins all of these ranges or none, and fetches those that are absent.
     #[inline]
     pub fn pin(&mut self, ids: impl Iterator<Item = RangeId> + Clone) -> Pinning {
         let (is_alone, mut is_absent) = (self.pins + self.queued == 0, false);
@@ -264,7 +264,11 @@ impl BufferPool {
         if !is_absent {
             return Pinning::Pinned;
         }
-        let fits = ids.clone().map(|id| self.frames[id].slot_bytes()).sum::<usize>() <= self.ring.len();
+        // A range comes twice if the operator reads it through two models.
+        let fit = |ids: &mut dyn Iterator<Item = RangeId>| {
+            ids.map(|id| self.frames[id].slot_bytes()).sum::<usize>() <= self.ring.len()
+        };
+        let fits = fit(&mut ids.clone()) || fit(&mut ids.clone().collect::<BTreeSet<_>>().into_iter());
         if fits && ids.clone().all(|id| self.fetch(id, Urgency::Demand)) {
             return Pinning::Pinned;
         }
@@ -323,7 +327,7 @@ impl BufferPool {
         match place {
             Place::Absent => return,
             Place::Own => {}
-            Place::Ring(offset) => self.ring.remove(offset),
+            Place::Ring(offset) => self.ring.remove(offset, id),
         }
         self.update(id, |frame| frame.place = Place::Absent);
         self.displacements += u64::from(wanted > 0);

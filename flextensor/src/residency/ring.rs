@@ -56,13 +56,19 @@ impl Ring {
         (before.max(after) < len && len <= self.len).then(|| if before >= after { 0 } else { self.len - len })
     }
 
+    /// An empty slot is not recorded, since it may have the offset of another.
     pub fn insert(&mut self, slot: Range<usize>, id: RangeId) {
-        self.slots.insert(slot.start, (slot.end, id));
-        self.cursor = slot.end;
+        if !slot.is_empty() {
+            let displaced = self.slots.insert(slot.start, (slot.end, id));
+            assert!(displaced.is_none(), "a slot is given out once");
+            self.cursor = slot.end;
+        }
     }
 
-    pub fn remove(&mut self, offset: usize) {
-        self.slots.remove(&offset);
+    pub fn remove(&mut self, offset: usize, id: RangeId) {
+        if self.slots.get(&offset).is_some_and(|(_, occupant)| *occupant == id) {
+            self.slots.remove(&offset);
+        }
         if self.slots.is_empty() {
             self.cursor = 0;
         }

@@ -298,7 +298,7 @@ proptest! {
     /// A model of the ring's bytes follows the commands.
     #[test]
     fn no_history_overwrites_a_pinned_or_dirty_range(
-        sizes in prop::collection::vec(1..90_usize, 2..9),
+        sizes in prop::collection::vec(prop_oneof![1 => Just(0), 9 => 1..90_usize], 2..9),
         events in prop::collection::vec((0..8_u8, 0..64_usize), 1..200),
     ) {
         let (Rig { mut pool, ids }, mut window) = (Rig::new(100, &sizes), Window::default());
@@ -315,7 +315,7 @@ proptest! {
                 }),
             }
             for command in pool.take_commands() {
-                let is_free = |bytes: &Range<usize>| slots.values().all(|it| it.end <= bytes.start || bytes.end <= it.start);
+                let is_free = |bytes: &Range<usize>| slots.values().all(|it| it.is_empty() || bytes.is_empty() || it.end <= bytes.start || bytes.end <= it.start);
                 match &command {
                     Command::Fetch { id, slot, .. } => {
                         let slot = slot.clone().unwrap();

@@ -103,6 +103,18 @@ impl Form {
         }
     }
 
+    /// The same, unless they stand for a checkpoint's. The packer may be copying those into the cache, so not even their
+    /// mirror may change.
+    pub fn home_to_write(&self) -> Option<Home> {
+        self.in_checkpoint().is_none().then(|| self.raw_home())
+    }
+
+    /// Takes its mirror, if that would free memory.
+    pub fn take_spare_mirror(&self) -> Option<Arc<dyn HostBytes>> {
+        let is_home = matches!(&self.origin, Origin::Raw(home, _) if matches!(*home.lock(), Home::Memory(_)));
+        self.mirror.lock().take_if(|mirror| !is_home && !mirror.is_shared())
+    }
+
     /// Where a checkpoint holds this form, if one does.
     pub fn in_checkpoint(&self) -> Option<Extent> {
         let Origin::Raw(home, _) = &self.origin else { return None };

@@ -147,6 +147,11 @@ impl Extent {
         Self { file, offset, conversion: None, reservation: None }
     }
 
+    /// The same bytes, which a write to the weight then leaves alone: it gets a new home.
+    pub fn frozen(self) -> Self {
+        Self { reservation: Some(Arc::new(self.reservation)), ..self }
+    }
+
     /// The bytes of the file that give `len` bytes of the weight.
     pub(super) fn stored_len(&self, len: usize) -> usize {
         self.conversion.map_or(len, |Conversion { from, to }| len / to.elt_size_in_bytes() * from.elt_size_in_bytes())

@@ -141,7 +141,12 @@ impl Spill {
     }
 
     fn reservation_of(extent: &Extent) -> Option<&Reservation> {
-        extent.reservation.as_ref()?.downcast_ref::<Reservation>().filter(|it| it.file.forks == fork::count())
+        extent
+            .reservation
+            .as_ref()
+            .filter(|_| extent.conversion.is_none())?
+            .downcast_ref::<Reservation>()
+            .filter(|it| it.file.forks == fork::count())
     }
 
     /// Writes the pages of a region again, in an extent of `len` bytes. `false` if it may not change.

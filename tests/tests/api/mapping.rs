@@ -59,6 +59,21 @@ fn a_new_head_keeps_the_initial_values_that_it_would_have_had_and_is_named() {
     });
 }
 
+on_each_device!(a_missing_variable_that_streams_can_be_written_and_reverted);
+fn a_missing_variable_that_streams_can_be_written_and_reverted(device: Device) {
+    let (fixture, _no_grad) = (Fixture::new(device, Stack::of(4)), tch::no_grad_guard());
+    for kind in [Kind::Float, Kind::BFloat16] {
+        let checkpoint = Checkpoint::new(fixture.path()).allow_missing(["head"]).kind(kind);
+        let construct = |vs: &nn::Path| (Stack::of(4)(vs), layer(vs / "head"));
+        let model = runtime(device, MATRIX * kind.elt_size_in_bytes() as u64 / 3).load(checkpoint, construct).unwrap();
+        let (initial, x) = (model.1.ws.copy(), input(device).to_kind(kind));
+        drop((model.1.ws.shallow_clone().neg_(), model.0.forward(&x)));
+        assert_same(&model.1.ws, &initial.neg());
+        model.revert().unwrap();
+        assert_same(&model.1.ws, &initial);
+    }
+}
+
 on_each_device!(later_files_override_earlier_ones_and_each_pattern_has_its_dtype);
 fn later_files_override_earlier_ones_and_each_pattern_has_its_dtype(device: Device) {
     let (base, other) = (Fixture::new(device, Stack::of(4)), Fixture::new(device, |vs| layer(vs / "new")));

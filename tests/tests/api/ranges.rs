@@ -1,7 +1,7 @@
 //! An operator moves only the bytes that its views cover, and a weight may be larger than the budget.
 
 use crate::property::seeded;
-use flextensor::{Budget, Offloadable, Runtime};
+use flextensor::{Budget, Offloadable, Placement, Runtime, WeightInfo};
 use flextensor_tests::*;
 use proptest::prelude::*;
 use tch::{Device, Kind, Tensor, nn};
@@ -188,6 +188,8 @@ enum Action {
     Read(View),
     Write(View),
     Copy(View, usize),
+    /// One operator reads a view, and these rows of it in another tensor.
+    Join(View, usize, (i64, i64)),
     Lookup(usize, i64),
     Directly(usize),
     Budget(u64),
@@ -201,12 +203,13 @@ type View = (usize, [(i64, i64); 3]);
 
 fn action() -> impl Strategy<Value = Action> {
     let along =
-        |size: i64, whole| prop_oneof![whole => Just((0, size)), 2 => (0..size, Just(1)), 1 => (0..size, 1..size)];
+        |size: i64, whole| prop_oneof![whole => Just((0, size)), 2 => (0..size, Just(1)), 1 => (0..size, 0..size)];
     let view = move || (0..6_usize, [along(SHAPE[0], 1), along(SHAPE[1], 5), along(SHAPE[2], 20)]);
     prop_oneof![
         16 => view().prop_map(Action::Read),
         2 => view().prop_map(Action::Write),
         1 => (view(), 0..6_usize).prop_map(|(view, from)| Action::Copy(view, from)),
+        2 => (view(), 0..6_usize, along(SHAPE[0], 1)).prop_map(|(view, other, rows)| Action::Join(view, other, rows)),
         1 => (0..6_usize, 0..SHAPE[0]).prop_map(|(at, row)| Action::Lookup(at, row)),
         1 => (0..6_usize).prop_map(Action::Directly),
         1 => (300_000..4_000_000_u64).prop_map(Action::Budget),
@@ -239,6 +242,10 @@ fn act(fixture: &Fixture<[Tensor; 3], impl Fn(&nn::Path) -> [Tensor; 3]>, budget
             Action::Write(view) => drop(cut(view).map(|mut it| it.cos_())),
             Action::Copy(view, from) if from != view.0 => {
                 cut(view).iter_mut().zip(cut((from, view.1))).for_each(|(to, from)| to.copy_(&from));
+            }
+            Action::Join(view @ (_, [_, second, third]), other, rows) => {
+                let (first, second) = (cut(view), cut((other, [rows, second, third])));
+                check([0, 1].map(|side| Tensor::cat(&[&first[side], &second[side]], 0)))
             }
             Action::Lookup(at, row) => {
                 check(both(at).map(|it| it.index_select(0, &Tensor::from_slice(&[row, 0]).to_device(device))))
@@ -307,4 +314,33 @@ fn stacks_go_on_when_the_one_that_led_them_is_made_whole(device: Device) {
     run();
     let _resident = model.runtime().keep_resident(&model[0]).unwrap();
     run();
+}
+
+on_each_device!(an_empty_view_takes_no_weights_place_in_the_ring);
+fn an_empty_view_takes_no_weights_place_in_the_ring(device: Device) {
+    let weights = |vs: &nn::Path| Vec::from_iter((0..12).map(|at| random(vs, &at.to_string(), &[2 * WIDTH, WIDTH])));
+    let (fixture, x) = (Fixture::new(device, weights), input(device));
+    each_way(&fixture, 9 * MATRIX, |model, _| {
+        for at in (0..12).cycle().take(72) {
+            let step = |weights: &[Tensor]| {
+                Tensor::cat(&[&weights[(at + 6) % 12].narrow(0, 0, 0), &x], 0).linear(&weights[at], None::<Tensor>)
+            };
+            assert_same(&step(model), &step(&fixture.plain));
+        }
+    });
+}
+
+on_each_device!(one_operator_may_read_a_weight_through_two_models);
+fn one_operator_may_read_a_weight_through_two_models(device: Device) {
+    let fixture = Fixture::new(device, |vs| random(vs, "weight", &[4 * WIDTH, WIDTH]));
+    for rows in [[4, 4], [2, 1]] {
+        let runtime =
+            Runtime::new(config(device, 20 * MATRIX).strategy(|_: &WeightInfo| Some(Placement::Streamed))).unwrap();
+        let models = [(); 2].map(|()| fixture.load_into(&runtime).unwrap());
+        let product = |[a, b]: [&Tensor; 2]| {
+            a.narrow(0, 0, rows[0] * WIDTH).linear(&b.narrow(0, 0, rows[1] * WIDTH), None::<Tensor>)
+        };
+        assert_same(&product([&models[0], &models[1]]), &product([&fixture.plain; 2]));
+        assert_streamed(&runtime);
+    }
 }

@@ -94,12 +94,12 @@ impl Origin {
         Ok(Self { entry: entry.clone(), stored, kind: kind.unwrap_or(stored), scale: scale.map(Box::new) })
     }
 
-    /// Puts values into the spill file.
+    /// Puts values into the spill file, where they stay as they are.
     pub fn spilled(values: &Tensor, spill: &Spill) -> Result<Entry> {
         let (values, kind) = (values.f_detach()?.f_to_device(Device::Cpu)?.f_contiguous()?, values.f_kind()?);
         let bytes = Span { address: values.data_ptr() as usize, len: values.numel() * kind.elt_size_in_bytes() };
         // SAFETY: the tensor is contiguous, and outlives the write.
-        Ok(Entry::new(unsafe { spill.write_from(bytes)? }, Ok(kind), values.size()))
+        Ok(Entry::new(unsafe { spill.write_from(bytes)? }.frozen(), Ok(kind), values.size()))
     }
 
     /// Whether eight bits become a wider type with no scale applied.

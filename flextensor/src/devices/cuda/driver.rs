@@ -115,10 +115,11 @@ impl Event {
 
     pub fn has_happened(&self) -> bool {
         // SAFETY: the handle is live.
-        unsafe { result::event::query(self.handle as _) }.is_ok()
+        self.context.enter().is_ok_and(|_entered| unsafe { result::event::query(self.handle as _) }.is_ok())
     }
 
     pub fn synchronize(&self) -> Result<()> {
+        let _entered = self.context.enter()?;
         // SAFETY: the handle is live.
         unsafe { result::event::synchronize(self.handle as _) }.map_err(failed("finish a copy"))
     }

@@ -257,10 +257,10 @@ impl Device for Cuda {
     }
 
     fn writable_home(&self, raw: &Form) -> Result<Home> {
-        match raw.raw_home() {
-            Home::File(extent) if Spill::can_rewrite(&extent) => Ok(Home::File(extent)),
-            Home::Memory(memory) if !memory.is_shared() => Ok(Home::Memory(memory)),
-            home => self.new_home(raw.len, &mut |start, out| home.read(start, out)),
+        match raw.home_to_write() {
+            Some(Home::File(extent)) if Spill::can_rewrite(&extent) => Ok(Home::File(extent)),
+            Some(Home::Memory(memory)) if !memory.is_shared() => Ok(Home::Memory(memory)),
+            _ => self.new_home(raw.len, &mut |start, out| raw.raw_home().read(start, out)),
         }
     }
 

@@ -97,8 +97,7 @@ impl Controller {
             let Some(weight) = state.catalog.get(id).filter(|_| state.pool.choice(id).is_some()) else { continue };
             // A mirror of a form that no longer streams would only take host memory.
             let unused = [false, true].into_iter().filter(|&is_packed| choice.resident || choice.packed != is_packed);
-            mirrors
-                .extend(unused.filter_map(|it| weight.form(it)?.mirror.lock().take_if(|mirror| !mirror.is_shared())));
+            mirrors.extend(unused.filter_map(|it| weight.form(it)?.take_spare_mirror()));
             let size = (traits.size)(weight.form_len(choice.packed));
             homeless.extend((is_small(state, id) && !state.pool.is_present(id)).then_some((id, size)));
             state.pool.assign(id, choice, size);

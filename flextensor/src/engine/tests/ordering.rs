@@ -1,10 +1,10 @@
 //! Copies, kernels and the host are ordered wherever they share memory.
 
-use super::rig::{Rig, new_gpu};
+use super::rig::{Rig, new_gpu, trained};
 use crate::codec::{Layout, known_block};
 use crate::engine::{Limit, View};
 use crate::residency::Region;
-use crate::sources::STRETCH;
+use crate::sources::{Home, STRETCH};
 use proptest::prelude::*;
 
 const BLOCK: usize = 64 << 10;
@@ -71,6 +71,34 @@ fn a_write_is_kept_in_host_memory_or_the_spill_file() {
         assert!(rig.report().counters.spilled_bytes >= 4 * BLOCK as u64);
         rig.finish();
     }
+}
+
+#[test]
+fn a_write_leaves_the_mirror_of_a_checkpoint_alone_since_the_packer_may_be_reading_it() {
+    const LEN: usize = 1 << 20;
+    for is_partial in [false, true] {
+        let rig = Rig::new(&[LEN; 4], LEN, AMPLE, false);
+        rig.passes(2);
+        let (mirror, mut bytes) = (rig.engine.home(rig.ids[2]).unwrap().unwrap(), vec![0; LEN]);
+        assert!(matches!(mirror, Home::Memory(_)));
+        if is_partial {
+            rig.part(2, (0..4096).into(), true)
+        } else {
+            rig.operator(&[2], true, || {})
+        }
+        mirror.read(0, &mut bytes).unwrap();
+        assert!(bytes == trained(2, LEN));
+        rig.passes(1);
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_weight_that_is_only_read_in_small_parts_gets_a_mirror() {
+    let rig = Rig::new(&[1 << 20; 4], 1 << 20, AMPLE, false);
+    (0..8).for_each(|step| rig.part(2 + step % 2, (step * 512..step * 512 + 1024).into(), false));
+    assert!(matches!(rig.engine.home(rig.ids[3]).unwrap(), Some(Home::Memory(_))));
+    rig.finish();
 }
 
 #[test]

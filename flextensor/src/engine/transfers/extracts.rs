@@ -12,6 +12,9 @@ use std::sync::Arc;
 /// A lookup copies or adds up whole rows, in an order that does not depend on their address.
 const LOOKUP_ALIGNMENT: usize = 4;
 
+/// A weight of which so many operators have needed parts is worth its room in page-locked memory.
+const USES_BEFORE_MIRROR: u8 = 4;
+
 /// One transfer for each run.
 struct Runs(Vec<Arc<dyn Transfer>>);
 
@@ -40,6 +43,11 @@ pub(super) fn fetch(lock: &mut impl Locked, id: RangeId, extract: Extract, slot:
     // A disk that is too full for the write must fail the operator before it runs.
     let outcome = raw_form(lock, &extract, extract.written.is_some()).and_then(|raw| match &slot {
         Some(slot) => {
+            let (this, catalog) = lock.parts();
+            if !this.device.traits().is_host && catalog[extract.of].partial_uses >= USES_BEFORE_MIRROR {
+                // Without a mirror, which this makes if the host has room, each operator would wait for the disk.
+                lock.unlocked(|device| drop(device.address_of(&raw, true)));
+            }
             let (ring, _) = take_ring(lock, None);
             let into = |device: &dyn Device| Ok(ring.span(device)?.part(slot.start, slot.len()));
             // SAFETY: the slot has been evicted, and `evict` abandons the transfer before it is used again.

@@ -117,8 +117,9 @@ impl Transfers {
     /// is read in place, no operator may be running, and it must be evicted next.
     pub(super) fn spill(lock: &mut impl Locked, id: RangeId, bytes: Option<Region>) -> Result<()> {
         let (this, catalog) = lock.parts();
-        let (home, is_in_place) = (catalog[id].raw.as_ref().map(|raw| raw.raw_home()), this.is_read_in_place(id));
-        let Some(copy) = this.copies.get(id).filter(|_| home.is_none() || bytes.is_some()) else { return Ok(()) };
+        let (raw, is_in_place) = (catalog[id].raw.as_ref(), this.is_read_in_place(id));
+        let Some(copy) = this.copies.get(id).filter(|_| raw.is_none() || bytes.is_some()) else { return Ok(()) };
+        let home = raw.and_then(|raw| raw.home_to_write());
         let all = Span { address: copy.address, len: catalog[id].label.len };
         let own = if let (Place::Own(memory), true) = (&copy.place, is_in_place) { Some(memory.clone()) } else { None };
         // Weights that are being loaded may share pages with one that is remapped.
