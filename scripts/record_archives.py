@@ -35,6 +35,15 @@ class Gated(torch.nn.Module):  # type: ignore[misc]
         return torch.add(self.norm(x), self.repeats[1])
 
 
+class Sliced(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, fused: torch.Tensor) -> None:
+        super().__init__()
+        self.first, self.second = (torch.nn.Parameter(half) for half in fused.chunk(2))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * self.first + self.second
+
+
 def save_without_sources(module: torch.jit.ScriptModule, path: Path) -> None:
     """Leaves out the debugging records, which name the folders that the sources were in."""
     with ZipFile(BytesIO(module.save_to_buffer())) as whole, ZipFile(path, "w") as archive:
@@ -71,6 +80,9 @@ def main() -> None:
     module = script(Gated().eval())
     save_without_sources(freeze(module), FOLDER / "frozen.pt")
     save_without_sources(module, FOLDER / "scripted.pt")
+    save_without_sources(script(Sliced(base)), FOLDER / "sliced.pt")
+    scaled = {"weight": state["eight_bits"], "weight_scale": torch.tensor(0.5), "ema.weight": base[1]}
+    torch.save({"state_dict": scaled}, FOLDER / "scaled.pth")
 
 
 if __name__ == "__main__":

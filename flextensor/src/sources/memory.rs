@@ -3,6 +3,7 @@
 use crate::error::{Error, Result};
 use bytesize::ByteSize;
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::mm;
 
 /// The alignment of direct I/O, in memory and in files.
 pub const PAGE: usize = 4096;
@@ -77,6 +78,23 @@ impl Memory {
         let _ = mapping.advise(Advice::NoHugePage);
         let _ = mapping.advise_range(Advice::HugePage, address - start, huge);
         Ok(Self { span: Span { address, len }, _owner: Owner::Mapping(mapping) })
+    }
+
+    /// The same, for a disk to fill again and again. That is several times faster if the pages lie side by side in physical
+    /// memory, so the tail is cut out of a huge page too.
+    pub fn for_reads(len: usize) -> Result<Self> {
+        if len % HUGE_PAGE < SMALLEST_MAPPING {
+            return Self::pages(len);
+        }
+        let (mut memory, kept) = (Self::pages(len.next_multiple_of(HUGE_PAGE))?, len.next_multiple_of(PAGE));
+        memory.as_mut()[len - 1] = 0;
+        let (whole, last_page) = (memory.span, len / HUGE_PAGE * HUGE_PAGE);
+        for (start, advice) in [(kept, mm::Advice::LinuxDontNeed), (last_page, mm::Advice::LinuxNoHugepage)] {
+            // SAFETY: the memory is new, and nothing has its bytes yet.
+            let _ = unsafe { mm::madvise((whole.address + start) as _, whole.len - start, advice) };
+        }
+        memory.span.len = len;
+        Ok(memory)
     }
 
     /// Address space of which only the pages that are touched take memory.

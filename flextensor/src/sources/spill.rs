@@ -196,7 +196,7 @@ fn write_pages(
 
 impl SpillFile {
     fn reserve(self: &Arc<Self>, len: usize) -> Reservation {
-        let len = len.next_multiple_of(PAGE).next_power_of_two() as u64;
+        let len = len.max(PAGE).next_power_of_two() as u64;
         let mut space = self.space.lock();
         let offset = space.free.get_mut(&len).and_then(Vec::pop).unwrap_or_else(|| {
             space.end += len;

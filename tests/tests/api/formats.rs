@@ -68,6 +68,16 @@ fn views_ties_and_nested_state_dicts_have_the_values_that_pytorch_saved(device: 
     load_whole(Checkpoint::new(archive("nested.pth")).strip_prefix("state_dict.")).unwrap();
 }
 
+#[test]
+fn a_nested_state_dict_is_checked_as_a_flat_one_is() {
+    let (file, construct) =
+        (|| Checkpoint::new(archive("scaled.pth")), |vs: &nn::Path| vs.zeros_no_train("weight", &[12]));
+    let load = |checkpoint: Checkpoint| runtime(Device::Cpu, 1024).load(checkpoint, construct);
+    assert_fails(load(file().kind(Kind::BFloat16)), &["without its scale `weight_scale`"]);
+    assert_fails(load(file().strip_prefix("ema.")), &["both renamed to `weight`"]);
+    assert_same(&load(file().apply_scales()).unwrap(), &(Tensor::arange(12, tch::kind::FLOAT_CPU) / 2));
+}
+
 on_each_device!(tchs_own_format_streams_in_place_from_a_file_a_folder_or_shards);
 fn tchs_own_format_streams_in_place_from_a_file_a_folder_or_shards(device: Device) {
     let (fixture, x, folder) = (Fixture::new(device, Stack::of(6)), input(device), tempfile::tempdir().unwrap());

@@ -1,6 +1,6 @@
 //! Mapping a file onto a model: keys, new variables, overlays, dtypes, scales, and the way back to its bits.
 
-use flextensor::{Checkpoint, Error};
+use flextensor::{Budget, Checkpoint, Error};
 use flextensor_tests::*;
 use std::error::Error as _;
 use tch::{Device, Kind, Tensor, nn};
@@ -74,6 +74,51 @@ fn a_missing_variable_that_streams_can_be_written_and_reverted(device: Device) {
     }
 }
 
+on_each_device!(a_missing_variable_may_be_a_copy_of_another_a_slice_or_empty);
+fn a_missing_variable_may_be_a_copy_of_another_a_slice_or_empty(device: Device) {
+    let fixture = Fixture::new(device, |vs| (Stack::of(4)(vs), vs.add("old", input(device), false)));
+    let construct = |vs: &nn::Path| {
+        let (stack, fused) =
+            (Stack::of(4)(vs), Tensor::ones([2, input(device).size()[0], WIDTH], (Kind::Float, device)));
+        let head = vs.var_copy("head", &stack.layers[0].ws);
+        (stack, [head, vs.add("old", fused.get(0), false), vs.add("new", fused.get(1), false), vs.zeros("empty", &[0])])
+    };
+    for budget in [MATRIX * 3 / 2, 20 * MATRIX] {
+        let checkpoint = Checkpoint::new(fixture.path()).allow_missing(["empty", "head", "new"]);
+        let model = runtime(device, budget).load(checkpoint, construct).unwrap();
+        let (stack, [head, old, new, _]) = &*model;
+        tch::no_grad(|| drop(stack.layers[1].ws.shallow_clone().neg_()));
+        model.runtime().set_budget(Budget::Bytes(MATRIX * 3 / 2)).unwrap();
+        assert_same(&stack.layers[1].ws, &fixture.plain.0.layers[1].ws.neg());
+        assert_same(head, &fixture.plain.0.layers[0].ws);
+        assert_same(old, &fixture.plain.1);
+        assert_same(new, &old.ones_like());
+    }
+}
+
+on_each_device!(a_dtype_for_one_name_of_a_tied_weight_holds_for_all);
+fn a_dtype_for_one_name_of_a_tied_weight_holds_for_all(device: Device) {
+    let tied = |vs: &nn::Path| vs.add("head", vs.randn_standard("embedding", &[8, 8]), false);
+    let fixture = Fixture::new(device, tied);
+    for name in ["embedding", "head"] {
+        let checkpoint = Checkpoint::new(fixture.path()).kind(Kind::BFloat16).kind_for(name, Kind::Float);
+        assert_same(&runtime(device, MATRIX).load(checkpoint, tied).unwrap(), &fixture.plain);
+    }
+}
+
+on_each_device!(a_result_that_only_autograd_keeps_outlives_the_load);
+fn a_result_that_only_autograd_keeps_outlives_the_load(device: Device) {
+    let fixture = Fixture::new(device, Stack::of(4));
+    let construct = |vs: &nn::Path| {
+        let stack = Stack::of(4)(vs);
+        let derived = stack.layers[0].ws.exp().neg();
+        (stack, derived)
+    };
+    let model = runtime(device, MATRIX * 3 / 2).load(fixture.path(), construct).unwrap();
+    model.1.sum(None).backward();
+    assert_same(&model.0.layers[0].ws.grad(), &fixture.plain.layers[0].ws.exp().neg());
+}
+
 on_each_device!(later_files_override_earlier_ones_and_each_pattern_has_its_dtype);
 fn later_files_override_earlier_ones_and_each_pattern_has_its_dtype(device: Device) {
     let (base, other) = (Fixture::new(device, Stack::of(4)), Fixture::new(device, |vs| layer(vs / "new")));
@@ -125,6 +170,35 @@ fn eight_bit_weights_are_multiplied_by_the_scales_beside_them(device: Device) {
     }
     write("up.weight_scale", &Tensor::ones([7], tch::kind::FLOAT_CPU));
     assert_fails(load(Checkpoint::new(file.path()).apply_scales()), &["whose shape [7] does not fit"]);
+}
+
+#[test]
+fn an_overlays_weight_gets_its_own_scale_and_slices_need_theirs() {
+    let weight = Tensor::arange(8, tch::kind::FLOAT_CPU).to_kind(Kind::Float8e4m3fn);
+    let [base, overlay] = [("weight_scale", 2_f32), ("weight_scale_inv", 3.0)].map(|(key, scale)| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let tensors =
+            [(key, "F32", vec![], scale.to_le_bytes().into()), ("weight", "F8_E4M3", vec![8], bytes_of(&weight))];
+        write_raw(file.path(), 0, &tensors);
+        file
+    });
+    let checkpoint = Checkpoint::new(base.path()).overlay(overlay.path()).apply_scales();
+    let model = runtime(CPU, MATRIX).load(checkpoint, |vs| vs.zeros("weight", &[8])).unwrap();
+    assert_same(&model, &(weight.to_kind(Kind::Float) * 3));
+    let slice = |vs: &nn::Path| vs.add("weight", Tensor::zeros([2, 8], tch::kind::FLOAT_CPU).get(0), false);
+    assert_fails(runtime(CPU, MATRIX).load(base.path(), slice), &["without its scale"]);
+}
+
+on_each_device!(revert_undoes_a_transposition_and_refuses_variables_that_have_been_tied);
+fn revert_undoes_a_transposition_and_refuses_variables_that_have_been_tied(device: Device) {
+    let (fixture, _no_grad) = (Fixture::new(device, Stack::of(4)), tch::no_grad_guard());
+    let model = fixture.load(3 * MATRIX);
+    drop(model.layers[2].ws.shallow_clone().t_());
+    model.revert().unwrap();
+    assert!(model.layers[2].ws.equal(&fixture.plain.layers[2].ws));
+    model.layers[0].ws.shallow_clone().set_data(&model.layers[1].ws);
+    assert_fails(model.revert(), &["layers.0.weight", "layers.1.weight", "tied"]);
+    assert_same(&model.layers[1].ws, &fixture.plain.layers[1].ws);
 }
 
 on_each_device!(revert_undoes_a_merge_exactly_and_touches_nothing_else);

@@ -84,6 +84,19 @@ fn torchscript_modules_run_with_the_same_bits_whether_traced_scripted_or_frozen(
 }
 
 #[test]
+fn parameters_that_share_a_storage_are_each_a_variable() {
+    let (module, file) = (
+        runtime(Device::Cpu, 4000).load_module(archive("sliced.pt")).unwrap(),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    module.save(file.path()).unwrap();
+    let mut saved = Tensor::read_safetensors(file.path()).unwrap();
+    saved.sort_by(|a, b| a.0.cmp(&b.0));
+    assert_eq!(Vec::from_iter(saved.iter().map(|(name, _)| name)), ["first", "second"]);
+    assert_same(&saved[1].1, &Tensor::arange_start(48, 96, tch::kind::FLOAT_CPU).view([4, 12]));
+}
+
+#[test]
 fn a_modules_constants_are_not_read_once_for_each_other() {
     alone(|| {
         let layer = |vs: nn::Path| nn::linear(vs, 512, 512, Default::default());

@@ -1,5 +1,6 @@
 //! A checkpoint, and how its tensors map to a model's.
 
+use super::origin::Scale;
 use crate::error::{Error, Result};
 use crate::sources::{Caching, Catalog, DataFile, Open};
 use std::fmt;
@@ -124,17 +125,19 @@ impl Checkpoint {
     pub(super) fn open(&self, open: Open) -> Result<Catalog> {
         let mut catalog = Catalog::open(&self.path, open)?;
         for rename in &self.renames {
-            for (key, entry) in std::mem::take(&mut catalog.entries) {
+            // An alias gives way to any other key.
+            let (aliases, others): (Vec<_>, Vec<_>) = catalog.entries.drain().partition(|(_, entry)| entry.is_alias);
+            for (key, entry) in others.into_iter().chain(aliases) {
                 let name = rename(&key);
                 match catalog.entries.get(&name) {
-                    Some(_) if entry.is_alias => {}
-                    Some(other) if !other.is_alias => {
+                    Some(other) if entry.is_alias && (!other.is_alias || other.place() == entry.place()) => {}
+                    Some(_) => {
                         return Err(Error::file(
                             &self.path,
                             format!("has two tensors that are both renamed to `{name}`"),
                         ));
                     }
-                    _ => drop(catalog.entries.insert(name, entry)),
+                    None => drop(catalog.entries.insert(name, entry)),
                 }
             }
         }
@@ -147,6 +150,16 @@ impl Checkpoint {
                 )));
             }
             let other = overlay.open(open)?;
+            // A weight that brings its own scale must not get the one below, whose key may be spelt otherwise.
+            for (key, _) in other.entries.iter().filter(|(_, entry)| entry.has_eight_bits()) {
+                let scales = Scale::keys(key);
+                if scales.iter().any(|scale| other.entries.contains_key(scale)) {
+                    scales
+                        .into_iter()
+                        .chain([format!("{key}_zero_point")])
+                        .for_each(|it| drop(catalog.entries.remove(&it)));
+                }
+            }
             catalog.entries.extend(other.entries);
             catalog.bytes += other.bytes;
         }

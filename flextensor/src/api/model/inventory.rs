@@ -37,7 +37,7 @@ impl Holding {
         Some(self.places[0].0.name.path.as_str()).filter(|path| !path.is_empty()).unwrap_or("tensor")
     }
 
-    pub fn variables(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &Tensor)> + Clone {
         self.places.iter().filter(|(at, _)| at.is_variable).map(|(at, tensor)| (at.name.path.as_str(), tensor))
     }
 

@@ -78,6 +78,13 @@ fn compute_constants(
             derived.insert(storage.identity());
         }
     }
+    // Matching reads the variables that keep their initial values.
+    let variables = inventory.holdings.iter().filter(|holding| holding.variables().next().is_some());
+    for storage in variables.filter_map(|holding| Storage::of(&holding.views[0])) {
+        if supplier.is_spilled(&storage) {
+            supplier.fill(&storage)?;
+        }
+    }
     let mut unmanaged = FxHashMap::default();
     for (view, facts) in hidden.iter().rev().filter_map(|view| Some((view, Facts::of(view)?))) {
         if derived.contains(&facts.storage) {
@@ -85,6 +92,10 @@ fn compute_constants(
         } else {
             unmanaged.insert(facts.storage, facts.storage_bytes as u64);
         }
+    }
+    // Autograd keeps results under handles of its own, so that only their storages are known to be in use.
+    for bytes in supplier.live_storages().iter().map(Storage::bytes) {
+        inventory.holding_of(&bytes).is_none().then(|| inventory.add_hidden(&bytes));
     }
     findings.unmanaged.extend((!unmanaged.is_empty()).then(|| Unmanaged {
         name: format!("{} constants", unmanaged.len()),

@@ -50,34 +50,31 @@ impl Mapping {
         matches(&self.rules.optional, variable) && self.entry_of(variable).is_none()
     }
 
-    /// The dtype that the user has asked for, if the variable is a floating-point one.
-    pub fn kind_of(&self, variable: &str) -> Option<Kind> {
-        let own = self.rules.kinds.iter().find(|(pattern, _)| matches(slice::from_ref(pattern), variable));
+    /// The dtype that the user has asked for, for the floating-point variables of one storage.
+    pub fn kind_of<'a>(&self, variables: impl Iterator<Item = &'a str> + Clone) -> Option<Kind> {
+        let own = self
+            .rules
+            .kinds
+            .iter()
+            .find(|(pattern, _)| variables.clone().any(|it| matches(slice::from_ref(pattern), it)));
         own.map(|(_, kind)| *kind).or(self.rules.kind)
     }
 
     /// `None` if the checkpoint lacks the variable. The error completes a sentence about that.
-    pub fn filling(&self, name: &str, variable: &Tensor) -> Option<Result<Filling, String>> {
+    pub fn filling(&self, name: &str, variable: &Tensor, kind: Option<Kind>) -> Option<Result<Filling, String>> {
         let entry = self.entry_of(name)?;
-        let is_quantised = entry.kind.as_ref().is_ok_and(|kind| kind.elt_size_in_bytes() == 1);
+        let is_quantised = entry.has_eight_bits();
         let is_scaled = self.rules.applies_scales && is_quantised && variable.f_kind().is_ok_and(is_float);
         let scale = is_scaled.then(|| self.scale_of(&self.key_of(name))).flatten();
         let scale = scale.map(|key| {
             Scale::new(&self.catalog.entries[&key], &entry.shape).map_err(|it| format!("has the scale `{key}`, {it}"))
         });
-        Some(scale.transpose().and_then(|scale| Filling::new(variable, entry, self.kind_of(name), scale)))
+        Some(scale.transpose().and_then(|scale| Filling::new(variable, entry, kind, scale)))
     }
 
     /// The key of the factor by which quantisers have a weight multiplied.
     pub fn scale_of(&self, key: &str) -> Option<String> {
-        let (module, leaf) = key.split_at(key.rfind('.').map_or(0, |dot| dot + 1));
-        let keys = [
-            format!("{key}_scale"),
-            format!("{key}_scale_inv"),
-            format!("{module}scale_{leaf}"),
-            format!("{module}scale"),
-        ];
         let has_zero_point = self.catalog.entries.contains_key(&format!("{key}_zero_point"));
-        keys.into_iter().find(|key| !has_zero_point && self.catalog.entries.contains_key(key))
+        Scale::keys(key).into_iter().find(|key| !has_zero_point && self.catalog.entries.contains_key(key))
     }
 }

@@ -34,9 +34,10 @@ pub fn match_variables(inventory: &Inventory, mapping: &Mapping, spill: &Spill, 
     let (mut sources, mut problems, mut missing, mut used) = (Vec::new(), Vec::new(), Vec::new(), FxHashSet::default());
     let (mut widened, mut initial, entries) = (Vec::new(), Vec::new(), &mapping.catalog.entries);
     for (at, holding) in inventory.holdings.iter().enumerate() {
-        let (mut fillings, mut absent) = (Vec::new(), Vec::new());
+        let (mut fillings, mut absent, kind) =
+            (Vec::new(), Vec::new(), mapping.kind_of(holding.variables().map(|(name, _)| name)));
         for (name, variable) in holding.variables() {
-            match mapping.filling(name, variable) {
+            match mapping.filling(name, variable, kind) {
                 Some(Ok(filling)) => fillings.push((name, filling)),
                 Some(Err(problem)) => problems.push(format!("`{name}` {problem}")),
                 None => absent.push((name, variable)),
@@ -45,10 +46,9 @@ pub fn match_variables(inventory: &Inventory, mapping: &Mapping, spill: &Spill, 
         }
         // Tied variables need to be stored only once, under any of their names.
         let is_covered = fillings.iter().any(|(_, filling)| covers(&filling.variable));
-        let is_initial = holding.variables().all(|(name, _)| mapping.keeps_initial_values(name));
         for (name, variable) in absent.into_iter().filter(|_| !is_covered) {
-            if is_initial && !holding.facts().is_managed {
-                let filling = Filling::new(variable, &Origin::spilled(variable, spill)?, mapping.kind_of(name), None);
+            if mapping.keeps_initial_values(name) && !holding.facts().is_managed {
+                let filling = Filling::new(variable, &Origin::spilled(variable, spill)?, kind, None);
                 fillings.push((name, filling.map_err(|problem| Error::Model(format!("`{name}` {problem}")))?));
                 initial.push(name.to_owned());
             } else {
@@ -63,7 +63,8 @@ pub fn match_variables(inventory: &Inventory, mapping: &Mapping, spill: &Spill, 
         }
         let scaled = fillings.iter().filter(|(_, filling)| filling.origin.is_scaled());
         used.extend(scaled.filter_map(|(name, _)| mapping.scale_of(&mapping.key_of(name))));
-        widened.extend(fillings.iter().filter(|(_, filling)| is_dequantised(filling)).map(|(name, _)| *name));
+        widened
+            .extend(fillings.iter().filter(|(_, filling)| is_dequantised(filling, is_covered)).map(|(name, _)| *name));
         if let Some(whole) = fillings.iter().position(|(_, filling)| filling.is_whole()) {
             let (name, whole) = fillings.swap_remove(whole);
             for (other, filling) in fillings {
@@ -82,9 +83,13 @@ pub fn match_variables(inventory: &Inventory, mapping: &Mapping, spill: &Spill, 
     let mut unused: Vec<_> = unused.map(|(key, _)| key.clone()).collect();
     unused.sort_unstable();
     initial.sort_unstable();
+    // A scale has the same kind of key as its weight, which may be an alias.
+    let mut untaken: Vec<_> =
+        entries.keys().filter(|key| !widened.is_empty() && !used.contains(*key)).cloned().collect();
+    untaken.sort_unstable();
     problems.extend(widened.into_iter().filter_map(|name| {
         let (key, own) = (mapping.key_of(name), "make a variable for that, and apply it");
-        let scale = scale_of(&key, &unused)?;
+        let scale = scale_of(&key, &untaken)?;
         let advice = if mapping.scale_of(&key).is_some() { "try `Checkpoint::apply_scales`" } else { own };
         Some(format!("`{name}` would be converted without its scale `{scale}`; {advice}"))
     }));
@@ -112,8 +117,10 @@ pub fn conflict(first: &str, second: &str) -> String {
 }
 
 /// Whether eight bits become a wider floating-point type, as quantised weights do once their scale is applied.
-fn is_dequantised(filling: &Filling) -> bool {
-    filling.origin.is_widened_without_scale() && is_float(filling.origin.kind)
+/// A storage that no variable covers keeps the constructor's dtype.
+fn is_dequantised(Filling { variable, origin }: &Filling, is_covered: bool) -> bool {
+    let kind = if is_covered { origin.kind } else { variable.kind() };
+    origin.is_unscaled_bytes() && is_float(kind) && kind.elt_size_in_bytes() > 1
 }
 
 /// The key, among these sorted ones, under which quantisers store the scale of a weight.

@@ -48,6 +48,17 @@ impl Compact {
 }
 
 impl Scale {
+    /// The keys under which quantisers store the factor for a weight.
+    pub fn keys(weight: &str) -> [String; 4] {
+        let (module, leaf) = weight.split_at(weight.rfind('.').map_or(0, |dot| dot + 1));
+        [
+            format!("{weight}_scale"),
+            format!("{weight}_scale_inv"),
+            format!("{module}scale_{leaf}"),
+            format!("{module}scale"),
+        ]
+    }
+
     /// The error says what is wrong with the scale for a weight of this shape.
     pub fn new(entry: &Entry, shape: &[i64]) -> Result<Self, String> {
         let origin = Origin::new(entry, None, None).map_err(|problem| format!("which {problem}"))?;
@@ -102,9 +113,9 @@ impl Origin {
         Ok(Entry::new(unsafe { spill.write_from(bytes)? }.frozen(), Ok(kind), values.size()))
     }
 
-    /// Whether eight bits become a wider type with no scale applied.
-    pub fn is_widened_without_scale(&self) -> bool {
-        self.scale.is_none() && self.stored.elt_size_in_bytes() == 1 && self.kind.elt_size_in_bytes() > 1
+    /// Whether it is stored in eight bits, and no scale is applied.
+    pub fn is_unscaled_bytes(&self) -> bool {
+        self.scale.is_none() && self.stored.elt_size_in_bytes() == 1
     }
 
     pub fn is_scaled(&self) -> bool {

@@ -4,7 +4,11 @@ use super::origin::{Compact, Origin};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::residency::RangeId;
+use crate::torch::Facts;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use std::hash::BuildHasher;
 use std::sync::PoisonError;
+use tch::Tensor;
 use tch::nn::VarStore;
 
 /// Where each variable's values came from, and the weight that it was on then.
@@ -15,7 +19,15 @@ pub struct Origins {
     shapes: Box<[i64]>,
     /// The lengths of each one's name and shape, and its origin.
     variables: Box<[([u32; 2], Compact)]>,
-    weights: Box<[Option<RangeId>]>,
+    places: Box<[Option<Place>]>,
+}
+
+/// The weight that a variable is on, and a hash of how its elements lie there.
+type Place = (RangeId, u64);
+
+fn place_of(variable: &Tensor) -> Option<Place> {
+    let layout = FxBuildHasher.hash_one((variable.stride(), Facts::of(variable)?.offset));
+    Engine::with(variable, |_, id| (id, layout))
 }
 
 impl Origins {
@@ -26,14 +38,13 @@ impl Origins {
             shapes.extend(&origin.entry.shape);
             ([name.len() as u32, origin.entry.shape.len() as u32], Compact::new(origin))
         });
-        Self { variables: variables.collect(), names: names.into(), shapes: shapes.into(), weights: [].into() }
+        Self { variables: variables.collect(), names: names.into(), shapes: shapes.into(), places: [].into() }
     }
 
     /// Notes the weights that the variables are on, once they are offloaded.
     pub fn on_weights_of(mut self, vars: &VarStore) -> Self {
         let variables = vars.variables_.lock().unwrap_or_else(PoisonError::into_inner);
-        let weight = |(name, ..): (&str, _, _)| Engine::with(variables.named_variables.get(name)?, |_, id| id);
-        self.weights = self.iter().map(weight).collect();
+        self.places = self.iter().map(|(name, ..)| place_of(variables.named_variables.get(name)?)).collect();
         self
     }
 
@@ -52,13 +63,18 @@ impl Origins {
         if self.variables.is_empty() {
             return Err(Error::Argument("only a model from `load` has a checkpoint to revert to".into()));
         }
-        let (variables, mut written) = (vars.variables(), Vec::new());
-        for ((name, shape, origin), weight) in self.iter().zip(&self.weights) {
+        let (variables, mut written, mut owners) = (vars.variables(), Vec::new(), FxHashMap::default());
+        for ((name, shape, origin), place) in self.iter().zip(&self.places) {
             let variable = variables.get(name).filter(|variable| variable.size() == shape);
             let variable =
                 variable.ok_or_else(|| Error::Argument(format!("`{name}` no longer has the checkpoint's shape")))?;
-            let is_as_loaded = Engine::with(variable, |engine, id| Some(id) == *weight && !engine.is_written(id));
-            written.extend((is_as_loaded != Some(true)).then(|| (origin.with_shape(shape), variable)));
+            let (storage, weight) = (Facts::of(variable).map(|facts| facts.storage), place.map(|(id, _)| id));
+            if let Some((other, _)) = owners.insert(storage, (name, weight)).filter(|(_, other)| *other != weight) {
+                return Err(Error::Argument(format!("`{other}` and `{name}` have been tied since they were loaded")));
+            }
+            let is_as_loaded =
+                place_of(variable) == *place && Engine::with(variable, Engine::is_written) == Some(false);
+            written.extend((!is_as_loaded).then(|| (origin.with_shape(shape), variable)));
         }
         written.into_iter().try_for_each(|(origin, variable)| origin.copy_into(variable))
     }

@@ -88,6 +88,10 @@ impl Supplier {
         live.into_iter().map(|(storage, _)| storage.clone()).collect()
     }
 
+    pub fn is_spilled(&self, storage: &Storage) -> bool {
+        self.spilled.contains_key(&storage.identity())
+    }
+
     fn spill(&mut self, bytes: &Tensor) -> Result<Home> {
         let bytes = bytes.f_to_device(Device::Cpu)?;
         // SAFETY: the tensor is contiguous, and outlives the write.
@@ -141,7 +145,8 @@ impl Values for Supplier {
 
     fn fill(&mut self, storage: &Storage) -> Result<()> {
         let variables = self.index.get(&storage.identity()).map_or(&[][..], |variables| variables);
-        let filling = |(name, variable): &(String, Tensor)| self.mapping.filling(name, variable)?.ok();
+        let kind = self.mapping.kind_of(variables.iter().map(|(name, _)| name.as_str()));
+        let filling = |(name, variable): &(String, Tensor)| self.mapping.filling(name, variable, kind)?.ok();
         let mut fillings: Vec<_> = variables.iter().filter_map(filling).collect();
         // If a variable is missing or does not fit, `load` says so once the constructor has returned.
         if fillings.len() < variables.len() && !fillings.iter().any(|filling| covers(&filling.variable)) {

@@ -8,7 +8,6 @@ use crate::error::{Error, Result};
 use crate::sources::Spill;
 use crate::torch::Facts;
 use crate::torch::deferred::{self, Values};
-use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use tch::Tensor;
 use tch::nn::VarStore;
@@ -28,21 +27,18 @@ pub fn take_over<M>(
     let finished = tape.finish();
     let (model, mut supplier) = (model?, Supplier::from_tape(finished?.0));
 
-    let named = names(&model);
-    let identity = |tensor: &Tensor| Facts::of(tensor).map(|facts| facts.storage);
-    let mut names: FxHashMap<_, _> =
-        named.iter().rev().map(|(name, tensor)| (identity(tensor), name.clone())).collect();
     // libtorch hands out copies of some handles, so that only their storages are known to be in use.
     let storages = supplier.live_storages();
-    let known = named.iter().map(|(_, tensor)| tensor.shallow_clone()).chain(views.into_iter().rev());
+    let unnamed = views.into_iter().rev().chain(storages.iter().map(|storage| storage.bytes()));
+    let named = names(&model).into_iter().map(|(name, tensor)| (Some(name), tensor));
     let mut inventory = Inventory::default();
-    for view in known.chain(storages.iter().map(|storage| storage.bytes())) {
-        let is_new = Facts::of(&view)
+    for (name, view) in named.chain(unnamed.map(|view| (None, view))) {
+        let is_variable = Facts::of(&view)
             .is_some_and(|facts| facts.can_be_tagged && !facts.is_managed && facts.storage_bytes > 0)
             && view.device() == adopter.device
-            && inventory.holding_of(&view).is_none();
-        if is_new {
-            let name = names.remove(&identity(&view)).unwrap_or_else(|| format!("tensor_{}", inventory.holdings.len()));
+            && (name.is_some() || inventory.holding_of(&view).is_none());
+        if is_variable {
+            let name = name.unwrap_or_else(|| format!("tensor_{}", inventory.holdings.len()));
             inventory.add_variable(&name, &view);
             vars.variables_.lock().expect("nothing else has the lock").named_variables.insert(name, view);
         } else if view.device() == adopter.device && view.kind() != tch::Kind::Uint8 {

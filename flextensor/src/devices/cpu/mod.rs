@@ -138,7 +138,7 @@ impl Device for Cpu {
     fn allocate(&self, wanted: Wanted) -> Result<Box<dyn Buffer>> {
         Ok(match wanted {
             Wanted::Weight(len) => Box::new(self.arena.allocate(len)?),
-            Wanted::Buffer(len) => Box::new(Memory::new(len)?),
+            Wanted::Buffer(len) => Box::new(Memory::for_reads(len)?),
             Wanted::Adopted(buffer) => buffer,
         })
     }

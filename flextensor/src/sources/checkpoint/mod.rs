@@ -57,6 +57,10 @@ impl Entry {
         Self { extent, kind, shape, strides: None, is_alias: false }
     }
 
+    pub fn has_eight_bits(&self) -> bool {
+        self.kind.as_ref().is_ok_and(|kind| kind.elt_size_in_bytes() == 1)
+    }
+
     /// The same for keys of one tensor.
     pub fn place(&self) -> (usize, u64) {
         (Arc::as_ptr(&self.extent.file).addr(), self.extent.offset)
