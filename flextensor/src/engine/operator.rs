@@ -256,6 +256,7 @@ impl Engine {
             Pinning::Blocked if depth == 0 || state.callers.operators() > depth => state.wait(),
             Pinning::NoRoom if weights.is_none() => {}
             Pinning::NoRoom if let (0, Some(weights)) = (depth, weights) => {
+                router.count_plan()?;
                 state.unlocked(|_| self.controller.plan_for_operator(weights))?
             }
             _ => return Err(Error::Model("the budget has no room for an operator inside another".into())),

@@ -14,6 +14,9 @@ use std::ops::Range;
 /// A managed tensor is cut into pieces only once so many operators have read parts of it. Most are soon gone, or written.
 const READS_BEFORE_CUT: u8 = 16;
 
+/// One plan makes room for an operator, unless other threads change its weights meanwhile.
+const MOST_PLANS: u32 = 64;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Route {
     Range(RangeId),
@@ -46,6 +49,10 @@ pub struct Router {
     is_nested: bool,
     /// The ring has no room for its extracts.
     stays_in_place: bool,
+    /// The ring has no room for its extracts of packed weights, since plans count only on the packed form.
+    takes_packed_whole: bool,
+    /// How often a plan has been made for it.
+    plans: u32,
     /// A weight that the caller's operators are going through bit by bit, and that had better come whole.
     scanned: Option<RangeId>,
 }
@@ -188,9 +195,15 @@ impl Router {
     }
 
     /// The ring is too small for these accesses. Returns the weights that a plan must have room for together, or `None` if
-    /// their extracts will be used in place instead, being of weights for which plans keep no room.
+    /// they will be routed otherwise: an extract in place, or a packed weight whole.
     pub fn without_room(&mut self, state: &State, accesses: &[Access]) -> Option<Vec<RangeId>> {
         let extract = |access: &Access| state.catalog.extract(access.id);
+        if accesses.iter().filter_map(extract).any(|it| !it.is_in_place && is_packed(state, it.of))
+            && !self.takes_packed_whole
+        {
+            self.takes_packed_whole = true;
+            return None;
+        }
         let has_no_room =
             |weight: &Weight| (weight.label.is_cold || weight.is_in_place) && !weight.cannot_stay_in_place;
         if accesses.iter().filter_map(extract).any(|it| !it.is_in_place && has_no_room(&state.catalog[it.of])) {
@@ -199,6 +212,13 @@ impl Router {
         }
         let weight = |access: &Access| extract(access).map_or(Some(access.id), |it| (!it.is_in_place).then_some(it.of));
         Some(accesses.iter().filter_map(weight).collect())
+    }
+
+    /// Counts a plan that is made for the operator. Fails once so many have been that no more would help.
+    pub fn count_plan(&mut self) -> Result<()> {
+        self.plans += 1;
+        let gives_up = || Error::Model("no plan within the budget gives an operator the room that it needs".into());
+        (self.plans <= MOST_PLANS).ok_or_else(gives_up)
     }
 
     fn routes(&self, state: &mut Guard, controller: &Controller, accesses: &[Access]) -> Result<SmallVec<Route, 4>> {
@@ -244,7 +264,7 @@ impl Router {
             Some(piece) => Ok(Route::Range(piece)),
             None if !state.pool.is_away(id) => Ok(Route::Range(id)),
             // A write to a part would leave the packed form behind. One to the whole gets a plan without that.
-            None if is_written && is_packed(state, id) => Ok(Route::Range(id)),
+            None if (is_written || self.takes_packed_whole) && is_packed(state, id) => Ok(Route::Range(id)),
             None if self.scanned == Some(id) && weight.label.len < state.pool.ring_bytes() && !weight.is_in_place => {
                 Ok(Route::Range(id))
             }

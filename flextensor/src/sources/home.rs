@@ -93,7 +93,7 @@ impl Home {
         }
     }
 
-    /// Fills `out` with the weight's bytes from `start` on. Both are whole elements.
+    /// Fills `out` with the weight's bytes from `start` on.
     pub fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
         match self {
             Self::Memory(memory) => {
@@ -160,6 +160,14 @@ impl Extent {
     fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
         if self.conversion.is_none() && !self.file.is_direct() {
             return self.file.read(self.offset + start as u64, out, out.len());
+        }
+        // A view in a narrower dtype may begin or end inside an element.
+        let element = self.conversion.map_or(1, |conversion| conversion.to.elt_size_in_bytes());
+        if !(start | out.len()).is_multiple_of(element) {
+            let mut whole = vec![0; (start % element + out.len()).next_multiple_of(element)];
+            self.read(start - start % element, &mut whole)?;
+            out.copy_from_slice(&whole[start % element..][..out.len()]);
+            return Ok(());
         }
         let piece = BOUNCE / self.stored_len(BOUNCE).div_ceil(BOUNCE);
         (out.chunks_mut(piece).zip((start..).step_by(piece))).try_for_each(|(out, start)| {

@@ -42,11 +42,18 @@ fn shape_of_result(table: &Tensor, indices: &Tensor, class: Class) -> Result<Opt
     let is_taken = match class {
         Class::Embeds => table.dim() == 2,
         Class::Selects => table.dim() > 0 && indices.dim() == 1,
-        _ => table.dim() > 0 && indices.is_contiguous(),
+        _ => table.dim() > 0 && is_row_major(indices, 0) && is_row_major(table, 1),
     };
     let has_plain_rows = || -> Result<bool> {
         let is_plain = table.numel() > 0 && table.f_kind().is_ok() && !table.f_is_conj()? && !table.f_is_neg()?;
         Ok(is_plain && table.f_select(0, 0)?.is_contiguous())
     };
     Ok((are_indices && is_taken && has_plain_rows()?).then(|| [&indices.size(), &table.size()[1..]].concat()))
+}
+
+/// Whether the dimensions from `first` on have the strides of a new tensor. `index` orders its result by them, even by those
+/// of size one, and the next kernel chooses its way by that.
+fn is_row_major(tensor: &Tensor, first: usize) -> bool {
+    let mut dimensions = tensor.size().into_iter().zip(tensor.stride()).skip(first).rev();
+    dimensions.try_fold(1, |inner, (size, stride)| (stride == inner).then_some(inner * size.max(1))).is_some()
 }

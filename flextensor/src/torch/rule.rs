@@ -96,7 +96,8 @@ impl Rule {
         let keeps_whole_storage = name.starts_with("as_strided")
             || name.ends_with("_scatter")
             || ["_reshape_alias_copy", "copy", "set", "resize", "_cudnn_rnn", "_cudnn_rnn_backward"].contains(&name);
-        let mut whole = if keeps_whole_storage { u64::MAX } else { 0 };
+        let resizes_self = ["addbmm_", "_resize_output_"].contains(&name);
+        let mut whole = if keeps_whole_storage { u64::MAX } else { u64::from(resizes_self) };
         for (index, parameter) in operator.parameters().enumerate() {
             is_view |= parameter.is_aliased;
             written |= if parameter.is_written || parameter.name == "noise" { bit(index) } else { 0 };

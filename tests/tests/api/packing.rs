@@ -87,15 +87,17 @@ fn parts_of_packed_weights_can_be_read_and_written(device: Device) {
     };
     let fixture = Fixture::new(device, |vs| Vec::from_iter((0..12).map(|at| matrix(vs, at))));
     let rows = Tensor::from_slice(&[600_i64, 3]).to_device(device);
-    let uses: [&dyn Fn(&Tensor) -> Tensor; 5] = [
+    let uses: [&dyn Fn(&Tensor) -> Tensor; 6] = [
         &|it| it.get(5).neg_(),
         &|it| it.narrow(1, 7, 20).neg_(),
         &|it| it.narrow(0, 160, 160).neg(),
         &|it| it.narrow(0, 160, 160).neg_(),
         &|it| it.index_select(0, &rows),
+        &|it| it.view([16, -1]).narrow(1, 0, 100).neg(),
     ];
     for work in uses {
-        let config = slow(device, 0.35).cache_dir(fixture.folder.path().join("cache"));
+        // The ring has room for a packed weight, but not for a raw one.
+        let config = slow(device, 0.15).cache_dir(fixture.folder.path().join("cache"));
         let (model, plain) = (fixture.load_with(config).unwrap(), fixture.twin().0);
         model.runtime().warm_up(|| forward(&model)).unwrap();
         run_until(&model, &forward(&plain), |memory| memory.packed_weight_bytes > memory.weight_bytes * 3 / 4);

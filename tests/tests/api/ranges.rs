@@ -344,3 +344,28 @@ fn one_operator_may_read_a_weight_through_two_models(device: Device) {
         assert_streamed(&runtime);
     }
 }
+
+on_each_device!(unusual_views_get_the_values_and_strides_of_plain_ones);
+fn unusual_views_get_the_values_and_strides_of_plain_ones(device: Device) {
+    let fixture = Fixture::new(device, |vs| ["a", "b"].map(|name| random(vs, name, &[4096, 16, 16, 1])));
+    let checkpoint = flextensor::Checkpoint::new(fixture.path()).kind(Kind::BFloat16);
+    let construct = |vs: &nn::Path| ["a", "b"].map(|name| random(vs, name, &[4096, 16, 16, 1]));
+    let model = runtime(device, 6 * MATRIX).load(checkpoint, construct).unwrap();
+    let (plain, ids) =
+        (fixture.plain[0].to_kind(Kind::BFloat16), Tensor::from_slice(&[1001_i64, 4, 7]).to_device(device));
+    let bytes = |it: &Tensor| it.view([-1]).view_dtype(Kind::Uint8);
+    assert!(bytes(&model[0]).narrow(0, 1, 1000).equal(&bytes(&plain).narrow(0, 1, 1000)));
+    let batch = Tensor::ones([2, 64, 64], (Kind::BFloat16, device));
+    let uses: [&dyn Fn(&Tensor) -> Tensor; 4] = [
+        &|it| it.permute([0, 3, 1, 2]).index(&[Some(&ids)]),
+        &|it| bytes(it).index_select(0, &ids),
+        // It grows its first argument to 64 rows.
+        &|it| it.view([-1, 64]).narrow(0, 0, 1).addbmm_(&batch, &batch),
+        &|it| it.narrow(0, 0, 64).neg(),
+    ];
+    for work in uses {
+        let (found, expected) = (work(&model[0]), work(&plain));
+        assert_same(&found, &expected);
+        assert_eq!(found.stride(), expected.stride());
+    }
+}

@@ -95,8 +95,10 @@ class StandIns {
         }
         bool may_grow = loan.is_written && loan.end - loan.start == loan.storage->nbytes();
         auto* allocator = may_grow ? c10::GetAllocator(type.device.type()) : nullptr;
+        // A kernel that resizes its argument then fails, and does not write past the bytes that are there.
+        size_t bytes = loan.is_written ? loan.end : loan.storage->nbytes();
         auto storage = loan.stand_in ? share(loan.stand_in)
-                                     : c10::Storage({}, loan.storage->nbytes(), c10::DataPtr(loan.address, type.device), allocator, may_grow);
+                                     : c10::Storage({}, bytes, c10::DataPtr(loan.address, type.device), allocator, may_grow);
         loan.stand_in = storage.unsafeGetStorageImpl();
         if (loan.is_written) watch(storage);
         at::Tensor stand_in = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), type.keys.remove(HOOK).remove(ENTRY), type.dtype);
