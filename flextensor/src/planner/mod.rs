@@ -17,6 +17,7 @@ pub use search::smallest_budget;
 pub use simulate::simulate;
 
 use crate::residency::{Choice, Size};
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 /// Where a weight lives between its uses.
@@ -164,6 +165,16 @@ impl Workload {
     fn largest_operator(&self, bytes: impl Fn(usize) -> u64) -> u64 {
         let groups = self.groups.iter().map(|group| group.iter().map(|&item| bytes(item)).sum());
         (0..self.items.len()).map(&bytes).chain(groups).max().unwrap_or(0)
+    }
+
+    /// The ring that has room for all the weights that are chosen together at run time, if a budget can spare that, or else 0.
+    /// Choices that have yet to be seen will stream, even if all that have been seen can be resident.
+    pub fn ring_for_choices(&self, budget: u64) -> u64 {
+        let mut choices = FxHashMap::<_, u64>::default();
+        for item in self.items.iter().filter(|item| !item.is_cold) {
+            item.chosen_with.into_iter().for_each(|choice| *choices.entry(choice).or_default() += item.size.slot);
+        }
+        choices.into_values().max().filter(|bytes| *bytes <= budget / 8).unwrap_or(0)
     }
 
     /// The budget at which everything that may be resident is.

@@ -2,12 +2,9 @@
 
 use super::{Cost, Placement, Plan, Workload, simulate};
 use crate::residency::Choice;
-use rustc_hash::FxHashMap;
 
 /// Ring sizes to try, in eighths of the largest streamed weight.
 const RING_EIGHTHS: [u64; 11] = [8, 9, 12, 16, 24, 32, 48, 64, 96, 128, 256];
-/// The ring has room for all that is chosen together at run time, if that is at most one such part of the memory.
-const CHOICE_SHARE: u64 = 8;
 /// How many limits on the size of a streamed weight to try.
 const MOST_CAPS: usize = 6;
 /// Between plans that are equally fast, this prefers the one that leaves the link idler.
@@ -87,8 +84,6 @@ pub struct Search<'a> {
     costs: Vec<Price>,
     /// The seconds of compute in one period.
     compute: f64,
-    /// The most room in the ring that weights which are chosen together take.
-    largest_choice: u64,
     /// Weights that may go either way, in classes of equal gain from being resident, the least gain first. Each class
     /// is in order of first use, with the share of the period's compute that is done by then.
     classes: Vec<Vec<(usize, f64)>>,
@@ -141,12 +136,7 @@ impl<'a> Search<'a> {
                 classes.entry(gain.round() as i32).or_default().push((item, progress));
             }
         }
-        let mut choices = FxHashMap::<_, u64>::default();
-        for (item, price) in workload.items.iter().zip(&costs) {
-            item.chosen_with.into_iter().for_each(|choice| *choices.entry(choice).or_default() += price.slot);
-        }
-        let largest_choice = choices.into_values().max().unwrap_or(0);
-        Self { workload, forms, costs, largest_choice, compute: elapsed, classes: classes.into_values().collect() }
+        Self { workload, forms, costs, compute: elapsed, classes: classes.into_values().collect() }
     }
 
     /// Limits on the slot of a streamed weight that are worth trying. A limit of 0 keeps all that may be kept.
@@ -175,7 +165,7 @@ impl<'a> Search<'a> {
 
     /// The fastest plan within `budget`, with its score. Its scratch is left to the caller.
     pub fn best(&self, budget: u64) -> Option<(Plan, f64)> {
-        let judge = Judge::new(self.workload, budget);
+        let (judge, for_choices) = (Judge::new(self.workload, budget), self.workload.ring_for_choices(budget));
         let (budget, mut candidates) = (budget.checked_sub(self.workload.overhead)?, Vec::<(Plan, f64)>::new());
         let has_plan = self.workload.items.iter().any(|item| item.current.is_some_and(|choice| choice.resident));
         let simulated = |plan: Plan| {
@@ -186,9 +176,7 @@ impl<'a> Search<'a> {
         for cap in self.caps().into_iter().rev() {
             let (forced, least_ring) = self.needs(cap);
             let Some(room) = budget.checked_sub(forced).filter(|room| *room >= least_ring) else { continue };
-            // Choices that have yet to be seen will stream, even if all that have been seen can be resident.
-            let for_choices = if least_ring > 0 { self.largest_choice.min(room / CHOICE_SHARE) } else { 0 };
-            for ring in self.rings(least_ring, for_choices, room) {
+            for ring in self.rings(least_ring, if least_ring > 0 { for_choices.min(room) } else { 0 }, room) {
                 let beside = (ring < 2 * least_ring).then_some(First::UpTo(ring - least_ring));
                 for first in [has_plan.then_some(First::Streaming), Some(First::Any), beside].into_iter().flatten() {
                     let plan = self.plan(cap, room - ring, ring, budget, first);

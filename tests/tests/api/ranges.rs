@@ -54,6 +54,23 @@ fn the_chosen_experts_of_a_stack_move_and_the_popular_ones_stay(device: Device) 
     });
 }
 
+on_each_device!(the_ring_has_room_for_all_matrices_of_an_expert);
+fn the_ring_has_room_for_all_matrices_of_an_expert(device: Device) {
+    let weights = |vs: &nn::Path| {
+        [("up", 48), ("down", 48), ("router", 1)].map(|(name, count)| random(vs, name, &[count, WIDTH, WIDTH]))
+    };
+    let (fixture, x) = (Fixture::new(device, weights), input(device));
+    each_way(&fixture, 24 * MATRIX, |[up, down, router], runtime| {
+        let pass = |number: i64| {
+            let chosen = [number * 7 % 48, number * 11 % 47];
+            chosen.into_iter().fold(x.matmul(router), |x, at| x.matmul(&up.get(at)).matmul(&down.get(at)))
+        };
+        (0..24).for_each(|number| drop(pass(number)));
+        runtime.warm_up(|| ()).unwrap();
+        assert!(runtime.report().memory.ring_bytes >= 2 * MATRIX, "{}", runtime.report());
+    });
+}
+
 on_each_device!(layers_of_a_stack_and_slices_of_a_fused_weight_are_prefetched);
 fn layers_of_a_stack_and_slices_of_a_fused_weight_are_prefetched(device: Device) {
     let weights = |vs: &nn::Path| {

@@ -258,6 +258,7 @@ impl Controller {
             _ if all_resident(&plan.choices) && !all_resident(&choices) => true,
             Some(allowed) if now.seconds <= allowed => plan.peak < snapshot.peak / 16 * 15,
             Some(allowed) if plan.cost.seconds <= allowed => true,
+            _ if is_faster && (snapshot.ring + 1..=plan.ring).contains(&workload.ring_for_choices(budget)) => true,
             _ => (is_faster || is_thriftier) && planner::holds_out(workload, budget, &snapshot.plan_in_force(), saved),
         }
     }
