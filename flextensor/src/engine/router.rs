@@ -49,8 +49,8 @@ pub struct Router {
     is_nested: bool,
     /// The ring has no room for its extracts.
     stays_in_place: bool,
-    /// The ring has no room for its extracts of packed weights, since plans count only on the packed form.
-    takes_packed_whole: bool,
+    /// The ring has no room for extracts that no plan counts on: those of a packed weight, or several of one weight.
+    takes_whole: bool,
     /// How often a plan has been made for it.
     plans: u32,
     /// A weight that the caller's operators are going through bit by bit, and that had better come whole.
@@ -83,6 +83,16 @@ fn is_resident(state: &State, id: RangeId) -> bool {
 
 fn is_packed(state: &State, id: RangeId) -> bool {
     state.pool.choice(id).is_some_and(|choice| choice.packed)
+}
+
+/// Whether an operator reads a weight through two models.
+fn comes_twice(state: &State, id: RangeId, accesses: &[Access]) -> bool {
+    accesses.iter().filter(|access| state.catalog.canonical(access.weight) == id).count() > 1
+}
+
+/// Whether all of a weight may need less of the ring than an operator's extracts of it.
+fn is_better_whole(state: &State, id: RangeId, accesses: &[Access]) -> bool {
+    !state.catalog[id].is_in_place && (is_packed(state, id) || comes_twice(state, id, accesses))
 }
 
 /// Whether a lookup should read a table's rows from its home: it streams, or is packed.
@@ -195,19 +205,17 @@ impl Router {
     }
 
     /// The ring is too small for these accesses. Returns the weights that a plan must have room for together, or `None` if
-    /// they will be routed otherwise: an extract in place, or a packed weight whole.
+    /// they will be routed otherwise: an extract in place, or a weight whole.
     pub fn without_room(&mut self, state: &State, accesses: &[Access]) -> Option<Vec<RangeId>> {
         let extract = |access: &Access| state.catalog.extract(access.id);
-        if accesses.iter().filter_map(extract).any(|it| !it.is_in_place && is_packed(state, it.of))
-            && !self.takes_packed_whole
-        {
-            self.takes_packed_whole = true;
-            return None;
-        }
         let has_no_room =
             |weight: &Weight| (weight.label.is_cold || weight.is_in_place) && !weight.cannot_stay_in_place;
         if accesses.iter().filter_map(extract).any(|it| !it.is_in_place && has_no_room(&state.catalog[it.of])) {
             self.stays_in_place = true;
+            return None;
+        }
+        let is_unplanned = |it: &Extract| !it.is_in_place && is_better_whole(state, it.of, accesses);
+        if accesses.iter().filter_map(extract).any(is_unplanned) && !std::mem::replace(&mut self.takes_whole, true) {
             return None;
         }
         let weight = |access: &Access| extract(access).map_or(Some(access.id), |it| (!it.is_in_place).then_some(it.of));
@@ -256,15 +264,15 @@ impl Router {
         let (is_partial, piece) = (is_partial(access, weight), catalog.piece_with(id, &view));
         let has_own_piece = piece.is_some_and(|piece| !is_part(view.len(), catalog[piece].label.len));
         // Two views of one weight, through two models, would undo each other's cuts.
-        let is_alone = || all.iter().filter(|other| catalog.canonical(other.weight) == id).count() == 1;
-        if is_partial && !has_own_piece && self.may_cut(state, id, access) && is_alone() {
+        if is_partial && !has_own_piece && self.may_cut(state, id, access) && !comes_twice(state, id, all) {
             return Err(Change::Cut(id, view));
         }
         match piece.filter(|&piece| !catalog[piece].is_in_place) {
             Some(piece) => Ok(Route::Range(piece)),
             None if !state.pool.is_away(id) => Ok(Route::Range(id)),
             // A write to a part would leave the packed form behind. One to the whole gets a plan without that.
-            None if (is_written || self.takes_packed_whole) && is_packed(state, id) => Ok(Route::Range(id)),
+            None if is_written && is_packed(state, id) => Ok(Route::Range(id)),
+            None if self.takes_whole && is_better_whole(state, id, all) => Ok(Route::Range(id)),
             None if self.scanned == Some(id) && weight.label.len < state.pool.ring_bytes() && !weight.is_in_place => {
                 Ok(Route::Range(id))
             }

@@ -104,6 +104,12 @@ fn a_dtype_for_one_name_of_a_tied_weight_holds_for_all(device: Device) {
         let checkpoint = Checkpoint::new(fixture.path()).kind(Kind::BFloat16).kind_for(name, Kind::Float);
         assert_same(&runtime(device, MATRIX).load(checkpoint, tied).unwrap(), &fixture.plain);
     }
+    let only_one = |key: &str| key.replace("head", "other");
+    let checkpoint = || Checkpoint::new(fixture.path()).rename(only_one).allow_missing(["head"]);
+    let model = runtime(device, MATRIX)
+        .load(checkpoint().kind(Kind::BFloat16).kind_for("head", Kind::Float), |vs| tied(vs).exp());
+    assert_same(&model.unwrap(), &fixture.plain.exp());
+    assert_fails(runtime(device, MATRIX).load(checkpoint().add_prefix("wrong."), tied), &["`embedding` is missing"]);
 }
 
 on_each_device!(a_result_that_only_autograd_keeps_outlives_the_load);

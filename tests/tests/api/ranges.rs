@@ -350,7 +350,7 @@ fn an_empty_view_takes_no_weights_place_in_the_ring(device: Device) {
 on_each_device!(one_operator_may_read_a_weight_through_two_models);
 fn one_operator_may_read_a_weight_through_two_models(device: Device) {
     let fixture = Fixture::new(device, |vs| random(vs, "weight", &[4 * WIDTH, WIDTH]));
-    for rows in [[4, 4], [2, 1]] {
+    for rows in [[4, 4], [2, 1], [4, 2], [3, 3]] {
         let runtime =
             Runtime::new(config(device, 20 * MATRIX).strategy(|_: &WeightInfo| Some(Placement::Streamed))).unwrap();
         let models = [(); 2].map(|()| fixture.load_into(&runtime).unwrap());

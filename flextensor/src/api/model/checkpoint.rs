@@ -154,8 +154,9 @@ impl Checkpoint {
             for (key, _) in other.entries.iter().filter(|(_, entry)| entry.has_eight_bits()) {
                 let scales = Scale::keys(key);
                 if scales.iter().any(|scale| other.entries.contains_key(scale)) {
-                    scales
-                        .into_iter()
+                    // The last is for all of a module's weights, and hides no other.
+                    let [own @ .., _] = scales;
+                    own.into_iter()
                         .chain([format!("{key}_zero_point")])
                         .for_each(|it| drop(catalog.entries.remove(&it)));
                 }

@@ -34,11 +34,14 @@ pub fn load<M: Offloadable>(
     let inventory = model.as_ref().map_or_else(|_| Inventory::of_tensors(&vars), |model| Inventory::of(model, &vars));
     let (mut inventory, mut findings) = (inventory, Findings::default());
     // Constants are computed even after an error, since the constructor may have left some outside the model.
-    let computed = compute_constants(tape, &mut inventory, &mut findings);
+    let mut computed = compute_constants(tape, &mut inventory, &mut findings);
     let model = model?;
     check(&inventory)?;
     mapping.check_patterns(inventory.holdings.iter().flat_map(Holding::variables).map(|(name, _)| name))?;
-    let Matches { sources, unused, initial } = match_variables(&inventory, &mapping, &spill, &checkpoint.path)?;
+    // A mismatch may be the cause of that error, so it is told first.
+    let none = &mut FxHashMap::default();
+    let Matches { sources, unused, initial } =
+        match_variables(&inventory, &mapping, (&spill, computed.as_mut().unwrap_or(none)), &checkpoint.path)?;
     let (mut homes, mut whole, mut copies) = (computed?, Vec::new(), Vec::new());
     (findings.unused, findings.missing) = (unused, initial);
     drop(mapping);
@@ -76,13 +79,6 @@ fn compute_constants(
         if !storage.is_readable() && supplier.stored(storage.identity()) == Some(Stored::Variable) {
             supplier.fill(&storage)?;
             derived.insert(storage.identity());
-        }
-    }
-    // Matching reads the variables that keep their initial values.
-    let variables = inventory.holdings.iter().filter(|holding| holding.variables().next().is_some());
-    for storage in variables.filter_map(|holding| Storage::of(&holding.views[0])) {
-        if supplier.is_spilled(&storage) {
-            supplier.fill(&storage)?;
         }
     }
     let mut unmanaged = FxHashMap::default();

@@ -5,9 +5,11 @@ use super::inventory::Inventory;
 use super::mapping::Mapping;
 use super::origin::Origin;
 use crate::error::{Error, Result, shorten};
-use crate::sources::Spill;
-use rustc_hash::FxHashSet;
+use crate::sources::{Entry, Extent, Home, Spill};
+use crate::torch::{Facts, Storage};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::path::Path;
+use tch::Tensor;
 
 /// An error names this many of the variables that are missing, and of those that do not fit.
 const MOST_NAMED: usize = 5;
@@ -29,8 +31,13 @@ pub struct Matches {
     pub initial: Vec<String>,
 }
 
-/// One error tells of all the variables that do not fit.
-pub fn match_variables(inventory: &Inventory, mapping: &Mapping, spill: &Spill, path: &Path) -> Result<Matches> {
+/// One error tells of all the variables that do not fit. `homes` has the storages that the constructor has spilled.
+pub fn match_variables(
+    inventory: &Inventory,
+    mapping: &Mapping,
+    (spill, homes): (&Spill, &mut FxHashMap<usize, Home>),
+    path: &Path,
+) -> Result<Matches> {
     let (mut sources, mut problems, mut missing, mut used) = (Vec::new(), Vec::new(), Vec::new(), FxHashSet::default());
     let (mut widened, mut initial, entries) = (Vec::new(), Vec::new(), &mapping.catalog.entries);
     for (at, holding) in inventory.holdings.iter().enumerate() {
@@ -47,8 +54,9 @@ pub fn match_variables(inventory: &Inventory, mapping: &Mapping, spill: &Spill, 
         // Tied variables need to be stored only once, under any of their names.
         let is_covered = fillings.iter().any(|(_, filling)| covers(&filling.variable));
         for (name, variable) in absent.into_iter().filter(|_| !is_covered) {
-            if mapping.keeps_initial_values(name) && !holding.facts().is_managed {
-                let filling = Filling::new(variable, &Origin::spilled(variable, spill)?, kind, None);
+            let may_keep = mapping.keeps_initial_values(name) && !holding.facts().is_managed;
+            if may_keep && let Some(entry) = initial_values(variable, homes.get_mut(&holding.storage), spill)? {
+                let filling = Filling::new(variable, &entry, kind, None);
                 fillings.push((name, filling.map_err(|problem| Error::Model(format!("`{name}` {problem}")))?));
                 initial.push(name.to_owned());
             } else {
@@ -110,6 +118,18 @@ pub fn match_variables(inventory: &Inventory, mapping: &Mapping, spill: &Spill, 
     lines.extend(missing.iter().take(MOST_NAMED).map(|name| format!("`{name}` is missing")));
     lines.extend(missing.first().map(|name| hint(&mapping.key_of(name), &unused)));
     Err(Error::Mismatch { path: path.to_owned(), problems: lines.into_iter().map(shorten).collect() })
+}
+
+/// A lasting copy of what the constructor has put into a variable. `None` if it was tied to one that the file should fill.
+fn initial_values(variable: &Tensor, home: Option<&mut Home>, spill: &Spill) -> Result<Option<Entry>> {
+    let (Some(Home::File(extent)), Some(facts)) = (home, Facts::of(variable)) else {
+        let has_values = variable.numel() == 0 || Storage::of(variable).is_some_and(|storage| storage.is_readable());
+        return has_values.then(|| Origin::spilled(variable, spill)).transpose();
+    };
+    *extent = extent.clone().frozen();
+    let extent = Extent { offset: extent.offset + (facts.offset * facts.item_bytes) as u64, ..extent.clone() };
+    let strides = (!variable.is_contiguous()).then(|| variable.stride().into());
+    Ok(Some(Entry { strides, ..Entry::new(extent, Ok(variable.f_kind()?), variable.size()) }))
 }
 
 pub fn conflict(first: &str, second: &str) -> String {

@@ -28,6 +28,8 @@ pub struct Supplier {
     /// The variables on each storage, and how many the `VarStore` had when they were looked up.
     index: FxHashMap<usize, SmallVec<(String, Tensor), 1>>,
     indexed: Option<usize>,
+    /// Those among them that keep their initial values, by storage. They are not in the index.
+    initial: FxHashMap<usize, Vec<String>>,
     /// Tensors that have moved to another storage, as in `VarStore::half`, each with a view of the one that it left.
     moved: Vec<(Tensor, Tensor)>,
     spill: Arc<Spill>,
@@ -40,13 +42,15 @@ pub struct Supplier {
 
 impl Supplier {
     pub fn new(vars: &VarStore, mapping: Rc<Mapping>, arrivals: Arrivals, spill: Arc<Spill>, room: usize) -> Self {
-        let (variables, (index, indexed, moved, spilled, unfilled)) = (vars.variables_.clone(), Default::default());
+        let (variables, (index, indexed, initial, moved, spilled, unfilled)) =
+            (vars.variables_.clone(), Default::default());
         Self {
             variables,
             mapping,
             arrivals,
             index,
             indexed,
+            initial,
             moved,
             spill,
             room,
@@ -88,10 +92,6 @@ impl Supplier {
         live.into_iter().map(|(storage, _)| storage.clone()).collect()
     }
 
-    pub fn is_spilled(&self, storage: &Storage) -> bool {
-        self.spilled.contains_key(&storage.identity())
-    }
-
     fn spill(&mut self, bytes: &Tensor) -> Result<Home> {
         let bytes = bytes.f_to_device(Device::Cpu)?;
         // SAFETY: the tensor is contiguous, and outlives the write.
@@ -112,9 +112,14 @@ impl Supplier {
             left.entry(Facts::of(tensor).map(|facts| facts.identity)).or_default().push(view);
         }
         self.index.clear();
-        for (name, variable) in
-            variables.named_variables.iter().filter(|(name, _)| !self.mapping.keeps_initial_values(name))
-        {
+        self.initial.clear();
+        for (name, variable) in &variables.named_variables {
+            if self.mapping.keeps_initial_values(name) {
+                Facts::of(variable)
+                    .into_iter()
+                    .for_each(|it| self.initial.entry(it.storage).or_default().push(name.clone()));
+                continue;
+            }
             let earlier = left.get(&Facts::of(variable).map(|facts| facts.identity)).into_iter().flatten().copied();
             for view in earlier.chain([variable]) {
                 let Some(facts) = Facts::of(view).filter(|facts| !facts.is_managed) else { continue };
@@ -145,7 +150,9 @@ impl Values for Supplier {
 
     fn fill(&mut self, storage: &Storage) -> Result<()> {
         let variables = self.index.get(&storage.identity()).map_or(&[][..], |variables| variables);
-        let kind = self.mapping.kind_of(variables.iter().map(|(name, _)| name.as_str()));
+        let names =
+            variables.iter().map(|(name, _)| name).chain(self.initial.get(&storage.identity()).into_iter().flatten());
+        let kind = self.mapping.kind_of(names.map(String::as_str));
         let filling = |(name, variable): &(String, Tensor)| self.mapping.filling(name, variable, kind)?.ok();
         let mut fillings: Vec<_> = variables.iter().filter_map(filling).collect();
         // If a variable is missing or does not fit, `load` says so once the constructor has returned.

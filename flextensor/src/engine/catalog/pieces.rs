@@ -129,6 +129,7 @@ impl Catalog {
         if let Some(&Weight { role: Role::Piece { of: earlier, .. }, chosen_with: leader, .. }) =
             previous.and_then(|it| self.weights.get(it))
             && earlier != of
+            && self.weights.contains_key(earlier)
         {
             let is_same_place = previous.and_then(|previous| self.counterpart(previous, of)) == Some(piece);
             let follower = &mut self.weights[earlier].relatives_mut().pieces.follower;
