@@ -123,9 +123,9 @@ impl Engine {
         self.lock().is_ok_and(|state| state.catalog[state.catalog.canonical(id)].label.on_demand)
     }
 
-    /// A tensor's id, if this engine keeps it.
+    /// A tensor's id, if this engine keeps it, or will again after its growth.
     pub fn id_of(&self, tensor: &Tensor) -> Option<RangeId> {
-        Self::with(tensor, |engine, id| std::ptr::eq(engine, self).then_some(id))?
+        Tag::with_latest(tensor, |tag| std::ptr::addr_eq(&*tag.keeper, self).then_some(tag.id))?
     }
 
     /// Calls `read` with the engine that keeps a tensor, and the tensor's id there.

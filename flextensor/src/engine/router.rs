@@ -7,7 +7,7 @@ use super::transfers::Locked;
 use crate::error::{Error, Result};
 use crate::planner::Placement;
 use crate::residency::{Choice, RangeId};
-use crate::torch::Access;
+use crate::torch::{self, Access};
 use smallvec::SmallVec;
 use std::ops::Range;
 
@@ -239,8 +239,16 @@ impl Router {
                 Err(_) if self.is_nested => {
                     return Err(Error::Model("an operator inside another cannot write a shared weight".into()));
                 }
-                // Another thread may make the change first.
-                Err(_) => state.pause_operators(|state| find(state).err().map_or(Ok(()), |it| apply(state, it)))?,
+                Err(change) => {
+                    if let Change::Unshare(id) = change
+                        && state.catalog.would_be_resident_twice(id)
+                    {
+                        let canonical = state.catalog.canonical(id);
+                        state.unlocked(|_| controller.check_room_for_copy(canonical))?;
+                    }
+                    // Another thread may make the change first.
+                    state.pause_operators(|state| find(state).err().map_or(Ok(()), |it| apply(state, it)))?
+                }
             }
             controller.ask_for_plan();
         }
@@ -293,6 +301,7 @@ impl Router {
         let is_piece = access.needed.is_contiguous() && access.needed.bytes() >= SMALLEST_PIECE;
         (gains && is_read && is_piece && !self.is_nested && weight.relatives().pieces.may_change())
             && state.catalog.placement(id) != Some(Placement::Resident)
+            && !torch::is_in_parallel_region()
     }
 }
 

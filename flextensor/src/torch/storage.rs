@@ -34,6 +34,15 @@ impl Tag {
         header.lock_shared().tag().map(read)
     }
 
+    /// The same, or with the tag that it had if it has grown and is yet to be taken back.
+    pub fn with_latest<T>(tensor: &Tensor, read: impl FnOnce(&Self) -> T) -> Option<T> {
+        // SAFETY: as above, and the header changes its former tag only under the exclusive lock.
+        unsafe {
+            let lock = header_at(ffi::ft_header_of(tensor.as_ptr()))?.lock_shared();
+            lock.tag().or(lock.0.former.load(Ordering::Relaxed).as_ref()).map(read)
+        }
+    }
+
     /// Makes a tensor readable through its pointer, if it is managed.
     pub fn expose(tensor: &Tensor) -> Result<()> {
         Self::with(tensor, |tag| tag.keeper.expose(tag.id)).unwrap_or(Ok(()))

@@ -88,3 +88,18 @@ fn a_write_reaches_only_its_own_copy_and_either_may_go_first(device: Device) {
         assert_eq!(runtime.report().memory.held_bytes, 0);
     }
 }
+
+on_each_device!(a_write_that_would_need_a_second_resident_copy_fails_and_changes_nothing);
+fn a_write_that_would_need_a_second_resident_copy_fails_and_changes_nothing(device: Device) {
+    let (fixture, x, _no_grad) = (Fixture::new(device, Stack::of(4)), input(device), tch::no_grad_guard());
+    let runtime = runtime(device, MATRIX * 5 / 2);
+    let models = [(); 2].map(|()| fixture.load_into(&runtime).unwrap());
+    let _guards = models.each_ref().map(|model| runtime.keep_resident(&model.layers[1].ws).unwrap());
+    for model in &models {
+        assert_fails(model.layers[1].ws.shallow_clone().f_neg_(), &["must stay resident"]);
+        assert_same(&model.forward(&x), &fixture.plain.forward(&x));
+    }
+    runtime.set_budget(Budget::Bytes(4 * MATRIX)).unwrap();
+    drop(models[0].layers[1].ws.shallow_clone().neg_());
+    assert_same(&models[1].forward(&x), &fixture.plain.forward(&x));
+}

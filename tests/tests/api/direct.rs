@@ -175,3 +175,16 @@ fn tensors_without_an_address_can_be_set_grown_and_made_sparse() {
         a_tensor_may_grow_and_stays_in_the_budget_if_it_was_there(Device::Cpu);
     });
 }
+
+#[test]
+fn an_exposed_weight_keeps_its_bytes_when_it_is_then_read_in_place() {
+    let construct = |vs: &nn::Path| vs.randn_standard("weight", &[8 * WIDTH, WIDTH]);
+    let (fixture, _no_grad) = (Fixture::new(Device::Cpu, construct), tch::no_grad_guard());
+    let checkpoint = flextensor::Checkpoint::new(fixture.path()).kind(Kind::Double);
+    let model = runtime(Device::Cpu, 4 * MATRIX).load(checkpoint, construct).unwrap();
+    model.var_store().save(fixture.folder.path().join("model.ot")).unwrap();
+    let (first, expected) = (model.data_ptr().cast::<f64>(), fixture.plain.to_kind(Kind::Double));
+    assert_same(&model.sum(None), &expected.sum(None));
+    // SAFETY: the weight is alive, and has not been written.
+    assert_eq!(unsafe { first.read_volatile() }, expected.double_value(&[0, 0]));
+}

@@ -189,3 +189,15 @@ fn writing_a_row_of_a_streamed_tensor_spills_only_that_row() {
     assert!(runtime.report().counters.spilled_bytes - before <= 6 * MATRIX);
     assert_streamed(&runtime);
 }
+
+on_each_device!(a_tensor_streams_again_if_its_guard_goes_right_after_it_has_grown);
+fn a_tensor_streams_again_if_its_guard_goes_right_after_it_has_grown(device: Device) {
+    let (runtime, mut tensor) =
+        (runtime(device, 20 * MATRIX), Tensor::zeros([4 * WIDTH, WIDTH], (Kind::Float, device)));
+    runtime.manage(&tensor).unwrap();
+    let guard = runtime.keep_resident(&tensor).unwrap();
+    drop((tensor.resize_([8 * WIDTH, WIDTH]), guard));
+    drop(tensor.fill_(1));
+    runtime.set_budget(flextensor::Budget::Bytes(3 * MATRIX)).unwrap();
+    assert_same(&tensor.get(2000), &Tensor::ones([WIDTH], (Kind::Float, device)));
+}

@@ -94,6 +94,22 @@ fn a_full_disk_is_an_error_with_the_tensor_intact_until_there_is_room() {
     });
 }
 
+#[test]
+fn a_part_that_cannot_be_written_back_is_never_read_as_it_was() {
+    alone(|| {
+        let (runtime, cache) = (runtime(Device::Cpu, 4 * MATRIX), Tensor::zeros([64, 32_768], tch::kind::FLOAT_CPU));
+        runtime.manage(&cache).unwrap();
+        drop(cache.get(0).fill_(1));
+        let limit = |current| setrlimit(Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
+        limit(Some(0));
+        drop(cache.get(5).fill_(2));
+        assert!(Vec::<f32>::try_from(cache.get(5)).ok().is_none_or(|row| row[0] == 2.0));
+        limit(None);
+        assert_eq!(cache.sum(None).double_value(&[]), 3.0 * 32_768.0);
+        assert_eq!(Vec::<f32>::try_from(cache.get(5)).unwrap()[0], 2.0);
+    });
+}
+
 /// Loads slowly enough to be killed at it, and checks its result against a plain model's.
 fn replica(folder: &str, name: &str) {
     let (path, x) = (format!("{folder}/model.safetensors"), input(Device::Cpu));

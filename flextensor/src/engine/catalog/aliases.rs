@@ -1,6 +1,7 @@
 //! Weights that come from the same bytes of a checkpoint share one range, until one of them is written.
 
 use super::{Catalog, Role, Weight};
+use crate::planner::Placement;
 use crate::residency::RangeId;
 use rustc_hash::FxHashMap;
 
@@ -16,7 +17,15 @@ impl Catalog {
         let key = |weight: &Weight| {
             let extent = weight.raw.as_ref().filter(|_| !weight.is_written && !weight.is_retired)?.in_checkpoint()?;
             let kinds = extent.conversion.map(|conversion| (conversion.from, conversion.to));
-            Some((extent.file.identity(), extent.offset, weight.label.len, kinds, weight.label.fixed))
+            // A lease lets a model outlive a change of its file, which one without it must not spoil.
+            Some((
+                extent.file.identity(),
+                extent.file.is_protected(),
+                extent.offset,
+                weight.label.len,
+                kinds,
+                weight.label.fixed,
+            ))
         };
         let model = self.weights[ids[0]].model;
         let earlier = self.weights.iter().filter(|(_, weight)| weight.is_whole() && weight.model != model);
@@ -32,6 +41,16 @@ impl Catalog {
     /// Whether a write to this weight would reach another.
     pub fn is_aliased(&self, id: RangeId) -> bool {
         matches!(self.weights[id].role, Role::Alias(_)) || !self.weights[id].relatives().aliases.is_empty()
+    }
+
+    /// Whether both this weight and one that it shares with must be resident.
+    pub fn would_be_resident_twice(&self, id: RangeId) -> bool {
+        let must_stay = |id: RangeId| {
+            self.weights[id].resident_requests > 0 || self.weights[id].label.fixed == Some(Placement::Resident)
+        };
+        let canonical = self.canonical(id);
+        let mut sharers = self.weights[canonical].relatives().aliases.iter().copied().chain([canonical]);
+        must_stay(id) && sharers.any(|other| other != id && must_stay(other))
     }
 
     /// Parts a weight from those that it shares with. If they used its range, the first of them takes over.

@@ -120,6 +120,17 @@ impl Controller {
         })
     }
 
+    /// Fails if no plan would have room for a second copy of a weight that must be resident.
+    pub fn check_room_for_copy(&self, id: RangeId) -> Result<()> {
+        let mut snapshot = self.snapshot_to_plan();
+        let Some(at) = snapshot.ids.iter().position(|&other| other == id) else { return Ok(()) };
+        snapshot.ids.push(id);
+        snapshot.workload.items.extend_from_within(at..=at);
+        let mut budget = self.budget_for(None, snapshot.workload.items[at].size.kept)?;
+        budget.stretch_to(&snapshot.workload);
+        self.plan(&snapshot, budget.bytes()).map(drop)
+    }
+
     /// Makes room for the weights of a chunked operation together, if the budget allows it and that has not been tried.
     pub fn fit_together(&self, mut tight: Vec<RangeId>) {
         tight.sort_unstable();

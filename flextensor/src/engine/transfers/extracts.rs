@@ -114,7 +114,7 @@ fn map(lock: &mut impl Locked, raw: &Arc<Form>, extract: &Extract) -> Result<cra
     let mut mapped = lock.unlocked(|device| device.map(raw, usage))?;
     // A checkpoint may have the bytes in another type, at a bad address, or where others can change them. A copy has not.
     if mapped.is_none() && lock.parts().0.device.traits().is_host {
-        let copy = raw_form(lock, extract, true)?;
+        let copy = Transfers::keeping_pointee(lock, extract.of, |lock| raw_form(lock, extract, true))?;
         mapped = lock.unlocked(|device| device.map(&copy, usage))?;
     }
     mapped.ok_or_else(|| {

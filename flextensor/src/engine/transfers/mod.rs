@@ -123,7 +123,9 @@ impl Transfers {
             Command::Fetch { id, ref slot, .. } if let Some(extract) = extract => {
                 extracts::fetch(lock, id, extract, slot.clone())
             }
-            Command::Spill { id, .. } if let Some(extract) = extract => return extracts::spill(lock, id, extract),
+            Command::Spill { id, .. } if let Some(extract) = extract => {
+                return extracts::spill(lock, id, extract).inspect_err(|_| lock.parts().0.withdraw_pointer(extract.of));
+            }
             Command::Fetch { id, ref slot, is_packed, urgency } => fetch(lock, id, slot.clone(), is_packed, urgency),
             Command::FetchPart { id, ref slot, ref free } => fetch_part(lock, id, slot, free),
             Command::Spill { id, bytes } => return Self::spill(lock, id, bytes),

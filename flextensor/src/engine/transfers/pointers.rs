@@ -99,6 +99,23 @@ impl Transfers {
         Ok(address.is_some())
     }
 
+    /// A weight's home lacks some of its bytes, so direct reads must fail until it has them.
+    pub(super) fn withdraw_pointer(&mut self, id: RangeId) {
+        // SAFETY: a pointer may always lead nowhere.
+        self.direct.get_mut(id).into_iter().for_each(|direct| unsafe { direct.pointer.set(None) });
+    }
+
+    /// Lets `work` move a weight's home without a write. What the pointer led to stays until the next one, for its readers.
+    pub(super) fn keeping_pointee<L: Locked, T>(lock: &mut L, id: RangeId, work: impl FnOnce(&mut L) -> T) -> T {
+        let (this, catalog) = lock.parts();
+        let kept = (catalog[id].raw.clone(), this.direct.get_mut(id).and_then(|direct| direct.pointee.take()));
+        let outcome = work(lock);
+        if let Some(direct) = lock.parts().0.direct.get_mut(id) {
+            direct.pointee = Some(Box::new((kept, direct.pointee.take())));
+        }
+        outcome
+    }
+
     /// Gives a weight another home, or none. The old one stays until the pointer has left it.
     pub(super) fn move_home(lock: &mut impl Locked, id: RangeId, home: Option<Home>) {
         let old = lock.parts().1.set_home(id, home);
