@@ -1,7 +1,7 @@
 //! Decides where each weight lives, from sizes, timings and a budget. Deterministic; touches no tensor, file or device.
 #![forbid(unsafe_code)]
 
-mod holdout;
+mod choices;
 mod in_place;
 mod packing;
 mod refine;
@@ -10,7 +10,7 @@ mod simulate;
 #[cfg(test)]
 mod tests;
 
-pub use holdout::holds_out;
+pub use choices::{holds_out, with_ring_for_choices};
 pub use in_place::{fastest, smallest_budget_in_place};
 pub use refine::refine;
 pub use search::smallest_budget;
@@ -169,7 +169,7 @@ impl Workload {
 
     /// The ring that has room for all the weights that are chosen together at run time, if a budget can spare that, or else 0.
     /// Choices that have yet to be seen will stream, even if all that have been seen can be resident.
-    pub fn ring_for_choices(&self, budget: u64) -> u64 {
+    fn ring_for_choices(&self, budget: u64) -> u64 {
         let mut choices = FxHashMap::<_, u64>::default();
         for item in self.items.iter().filter(|item| !item.is_cold) {
             item.chosen_with.into_iter().for_each(|choice| *choices.entry(choice).or_default() += item.size.slot);

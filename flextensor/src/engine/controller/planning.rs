@@ -186,6 +186,13 @@ impl Controller {
             return Ok(());
         }
         let budget = self.knowledge.lock().budget.bytes().max(snapshot.peak);
+        if self.settings.max_slowdown.is_none()
+            && let Some(plan) = planner::with_ring_for_choices(&snapshot.workload, snapshot.plan_in_force(), budget)
+            && self.adopt(planning, &snapshot.ids, &plan, budget)?
+        {
+            self.ask_for_review();
+            return Ok(());
+        }
         let passes = passes.unwrap_or_else(|| self.knowledge.lock().schedule.passes_to_come());
         let periods = period.lifetime.unwrap_or(passes / period.passes as f64);
         let Ok(mut plan) = self.plan(&snapshot, budget) else { return Ok(()) };
@@ -269,7 +276,6 @@ impl Controller {
             _ if all_resident(&plan.choices) && !all_resident(&choices) => true,
             Some(allowed) if now.seconds <= allowed => plan.peak < snapshot.peak / 16 * 15,
             Some(allowed) if plan.cost.seconds <= allowed => true,
-            _ if is_faster && (snapshot.ring + 1..=plan.ring).contains(&workload.ring_for_choices(budget)) => true,
             _ => (is_faster || is_thriftier) && planner::holds_out(workload, budget, &snapshot.plan_in_force(), saved),
         }
     }
