@@ -208,13 +208,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as cache:
         if "cached" in args.systems:
             run(Case("cached", min(args.shares)), args, cache)
-        for _ in range(args.rounds):
+        for number in range(args.rounds):
             rates.append(
                 gpu_link_rate()
                 if args.device == "cuda"
                 else args.read_rate or disk_read_rate(max(files, key=os.path.getsize))
             )
-            for case in cases:
+            # A run is slower after one that has freed much memory, so no case always has the same neighbour.
+            for case in cases if number % 2 == 0 else [cases[0], *reversed(cases[1:])]:
                 results[case] += filter(None, [run(case, args, cache)])
     if not results[Case("none")]:
         sys.exit("plain tch did not finish in time")
