@@ -132,8 +132,8 @@ fn a_weight_takes_under_a_kilobyte_more_than_in_plain_tch_and_its_profile_little
         let loaded = reserved_bytes(CPU);
         // By then the profile has as many passes as it keeps.
         (0..4).for_each(|_| pass(&model));
-        // This waits for the planner, whose memory is only passing.
-        model.runtime().warm_up(|| ()).unwrap();
+        // The planner's memory is only passing. This waits for it, and then for a review that was queued behind.
+        (0..2).for_each(|_| model.runtime().warm_up(|| ()).unwrap());
         let each = [between - before, loaded - between, reserved_bytes(CPU) - between].map(|all| all / COUNT as u64);
         let [plain, loaded, profiled] = each;
         assert!(loaded < plain + 1000 && profiled < plain + 1500, "{each:?}");

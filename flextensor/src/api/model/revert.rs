@@ -23,11 +23,11 @@ pub struct Origins {
 }
 
 /// The weight that a variable is on, and a hash of how its elements lie there.
-type Place = (RangeId, u64);
+type Place = (RangeId, u32);
 
 fn place_of(variable: &Tensor) -> Option<Place> {
     let layout = FxBuildHasher.hash_one((variable.stride(), Facts::of(variable)?.offset));
-    Engine::with(variable, |_, id| (id, layout))
+    Engine::with(variable, |_, id| (id, layout as u32))
 }
 
 impl Origins {

@@ -16,9 +16,9 @@ const MOST_REPEATS: u32 = 32;
 #[derive(Clone)]
 struct Times {
     asked: Stamp,
-    unpacking_began: Option<Stamp>,
+    /// When unpacking began, and its bytes. Most operators unpack nothing.
+    unpacking: Option<Box<(Stamp, u64)>>,
     began: Stamp,
-    unpacked_bytes: u64,
 }
 
 #[derive(Clone)]
@@ -159,7 +159,8 @@ impl Recorder {
             Visit { id, times: None, transfer, fetched_bytes }
         }));
         let Preparation { unpacking_began, unpacked_bytes, .. } = prepared;
-        let times = Some(Times { asked, unpacking_began, began, unpacked_bytes });
+        let times =
+            Some(Times { asked, unpacking: unpacking_began.map(|began| Box::new((began, unpacked_bytes))), began });
         self.trace.visits.last_mut().zip(times).into_iter().for_each(|(visit, times)| visit.times = Some(times));
         self.trace.ended = None;
     }
@@ -196,9 +197,9 @@ impl Trace {
             }
             if let Some(times) = &visit.times {
                 let (asked, began) = (times.asked.seconds_since(origin)?, times.began.seconds_since(origin)?);
-                let arrived = times.unpacking_began.as_ref().map_or(Some(began), |it| it.seconds_since(origin))?;
+                let arrived = times.unpacking.as_ref().map_or(Some(began), |it| it.0.seconds_since(origin))?;
                 let ended = next_asked.replace(asked).unwrap_or(began);
-                pass.unpacked_bytes += times.unpacked_bytes;
+                pass.unpacked_bytes += times.unpacking.as_ref().map_or(0, |it| it.1);
                 [used.asked, used.wait, used.unpack, used.compute] =
                     [asked, arrived - asked, began - arrived, ended - began].map(|span| span.max(0.0));
             }
