@@ -190,8 +190,7 @@ impl Controller {
             && let Some(plan) = planner::with_ring_for_choices(&snapshot.workload, snapshot.plan_in_force(), budget)
             && self.adopt(planning, &snapshot.ids, &plan, budget)?
         {
-            self.ask_for_review();
-            return Ok(());
+            return self.review(planning, passes);
         }
         let passes = passes.unwrap_or_else(|| self.knowledge.lock().schedule.passes_to_come());
         let periods = period.lifetime.unwrap_or(passes / period.passes as f64);
